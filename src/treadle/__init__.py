@@ -1,0 +1,1 @@
+"""Treadle, an LLM serving engine."""

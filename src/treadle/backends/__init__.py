@@ -1,0 +1,1 @@
+"""The op set and its implementations."""

@@ -1,0 +1,1 @@
+"""The op set on Treadle's own CPU kernels."""

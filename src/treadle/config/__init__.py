@@ -1,0 +1,1 @@
+"""Arguments, model facts and the capacity plan."""

@@ -1,0 +1,223 @@
+"""Everything that crosses a process boundary.
+
+    worker --ToScheduler--> scheduler --ToDetokenizer--> detokenizer --ToWorker--> worker
+
+Control replies take the same road as output, so they arrive after all that preceded them.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    """The base of whatever is sent as a whole."""
+
+
+class Grammar(Struct, frozen=True):
+    """A constraint on the output, in llguidance's serialized form, already validated."""
+
+    source: str
+
+
+class Sampling(Struct, omit_defaults=True, kw_only=True):
+    """How tokens are chosen: validated, with every default filled in."""
+
+    max_new_tokens: int  # fits the context; 0 only scores the prompt
+    seed: int = 0  # 0 <= seed < 2**64
+    min_new_tokens: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is no filter
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # the model's EOS ids too, unless the request ignores them
+    grammar: Grammar | None = None
+
+
+class LogprobOptions(Struct, omit_defaults=True, kw_only=True):
+    """Which log probabilities to report. They are the model's own, before any sampling setting."""
+
+    top: int = 0
+    token_ids: list[int] = []
+    # Score the prompt's tokens from this position on. It is at least 1: nothing predicts token 0.
+    prompt_start: int | None = None
+
+
+class TextOptions(Struct, omit_defaults=True, kw_only=True):
+    """How the detokenizer turns the output into text."""
+
+    stop: list[str] = []
+    stop_regex: list[str] = []
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    # A completion continues the prompt's text, first space included; a chat reply starts afresh.
+    continues_prompt: bool = True
+
+
+class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
+    """One sequence to generate."""
+
+    key: str  # made by the worker and unique in the server
+    rid: str  # the caller's name for it, which need not be unique
+    reply_to: str  # the owning worker's socket
+    input_ids: list[int]
+    sampling: Sampling
+    logprobs: LogprobOptions | None = None
+    text: TextOptions | None = None  # None: token ids only
+    stream: bool = False  # if not, output may be held back and sent in larger pieces
+    priority: int = 0  # higher runs first
+    cache_salt: str = ""  # requests share cached prefixes only under the same salt
+    custom_params: dict[str, object] = {}  # for plug-ins
+
+
+class TokenLogprob(Struct, array_like=True):
+    """One position's token with its log probability, and the alternatives that were asked for."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]] = []
+    requested: list[tuple[int, float]] = []
+
+
+class Finish(Struct, omit_defaults=True, frozen=True):
+    """Why a request ended. An abort with a `status` is a failure; one without was asked for."""
+
+    type: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    message: str | None = None
+    status: int | None = None
+
+
+class RequestStats(Struct, omit_defaults=True, kw_only=True):
+    """A request's life in the scheduler so far. Times are `time.time()`, or 0 if not reached."""
+
+    queued_at: float = 0.0
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    retractions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    verify_steps: int = 0
+
+
+class Output(Struct, omit_defaults=True, kw_only=True):
+    """What is new for one request. The scheduler makes it and the detokenizer adds `text`.
+
+    A request's first output is empty and says that it is queued, or else has the `finish` that
+    refuses it. Exactly one output has `finish`, and it is the last.
+    """
+
+    key: str
+    token_ids: list[int] = []  # a stop token is included
+    text: str = ""
+    logprobs: list[TokenLogprob] = []  # one per token id, if asked for
+    prompt_logprobs: list[TokenLogprob] = []  # all of them, with the first tokens or the finish
+    # These three are set on every output but the first.
+    cached_tokens: int = 0
+    weight_version: str = ""
+    stats: RequestStats | None = None
+    finish: Finish | None = None
+
+
+class Load(Struct, kw_only=True):
+    """The scheduler's state at one moment."""
+
+    running_requests: int
+    queued_requests: int
+    queued_tokens: int
+    used_tokens: int  # evictable cache counts as free
+    max_total_tokens: int
+    cache_hit_rate: float
+    generation_throughput: float
+    spec_accept_length: float
+    retractions: int
+    paused: bool
+    model_path: str
+    weight_version: str
+
+
+class Submit(Message):
+    """Requests that are queued or refused together."""
+
+    requests: list[TokenizedRequest]
+
+
+class Cancel(Message):
+    """End these requests, if they are still open: the client left or a stop string matched."""
+
+    keys: list[str]
+
+
+class Control(Message, kw_only=True):
+    """The base of the calls that get a `ControlReply` once they have taken effect."""
+
+    call_id: int = 0
+    reply_to: str = ""
+
+
+class GetLoad(Control):
+    """Also the probe that tells a busy engine from a stuck one."""
+
+
+class Abort(Control):
+    """End the requests with exactly this `rid`, or all of them if it is None."""
+
+    rid: str | None = None
+
+
+class Pause(Control):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class Continue(Control):
+    pass
+
+
+class FlushCache(Control):
+    pass
+
+
+class UpdateWeights(Control):
+    model_path: str
+    weight_version: str | None = None
+    abort_all_requests: bool = False
+
+
+class ControlReply(Message, kw_only=True):
+    call_id: int
+    reply_to: str
+    load: Load
+    success: bool = True
+    message: str = ""
+
+
+class Opened(Struct, omit_defaults=True):
+    """What the detokenizer needs to know of a request before its first output."""
+
+    key: str
+    rid: str
+    reply_to: str
+    prompt_tokens: int
+    prompt_tail: list[int]  # the prompt's last few ids, which decide how the output starts
+    text: TextOptions | None
+    min_new_tokens: int = 0
+    custom_params: dict[str, object] = {}
+
+
+class StepOutput(Message):
+    outputs: list[Output]
+    opened: list[Opened] = []
+
+
+class WorkerOutput(Message):
+    outputs: list[Output]
+
+
+ControlCall = GetLoad | Abort | Pause | Continue | FlushCache | UpdateWeights
+ToScheduler = Submit | Cancel | ControlCall
+ToDetokenizer = StepOutput | ControlReply
+ToWorker = WorkerOutput | ControlReply

@@ -1,0 +1,1 @@
+"""Runs one step: the forward pass, then sampling."""

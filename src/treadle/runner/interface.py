@@ -1,0 +1,66 @@
+"""What the scheduler asks of a runner. It imports no tensor library, so a fake is easy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from treadle.messages import TokenizedRequest, TokenLogprob
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One request's share of a step: compute positions `start` to `end`, then those of `draft`.
+
+    A chunk that reaches the end of `token_ids` samples, unless `max_new_tokens` is 0. The lists
+    are the scheduler's own, and stay unchanged until the step's results are taken.
+    """
+
+    request: TokenizedRequest
+    token_ids: list[int]  # the prompt and the output so far
+    start: int
+    end: int
+    pages: list[int]  # covers every position up to the draft's last
+    draft: list[int] = field(default_factory=list)  # guesses at the next tokens
+    # Report the logprobs of the prompt tokens from this position on that the chunk predicts:
+    # those at max(score_from, start + 1) <= position <= min(end, prompt length - 1).
+    score_from: int | None = None
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    # Empty if the chunk does not sample. Else the draft's correct guesses, and one token more.
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    grammar_finished: bool = False  # the grammar allows nothing more: the request stops
+    error: str | None = None  # this request alone has failed
+
+
+class Runner(Protocol):
+    """Owns the weights and the KV memory. The scheduler owns the page numbers."""
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        """How many steps may be submitted before the oldest one's results are taken."""
+
+    @property
+    def free_tokens_per_step(self) -> int:
+        """About how many tokens a step holds before arithmetic, not memory, sets its time."""
+
+    def describe(self) -> dict[str, object]:
+        """Facts for the start-up log and the server info: kernels, threads, weight bytes."""
+
+    def add(self, request: TokenizedRequest) -> None:
+        """Start what the request needs before it can sample, without blocking."""
+
+    def is_ready(self, request: TokenizedRequest) -> bool:
+        """False while its grammar compiles. Such a request takes no draft, either."""
+
+    def remove(self, request: TokenizedRequest) -> None:
+        """Forget a request that has ended."""
+
+    def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
+        """Start a step. The returned function waits for its results, one per chunk."""
+
+    def update_weights(self, model_path: str) -> None:
+        """Swap in a checkpoint of the same shape, or raise `ModelError` and change nothing."""

@@ -1,0 +1,1 @@
+"""What runs next. Integers only, no tensors."""

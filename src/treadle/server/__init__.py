@@ -1,0 +1,1 @@
+"""Wire formats. Each translates to one internal request and from one event stream."""

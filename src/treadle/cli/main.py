@@ -1,0 +1,52 @@
+"""The `treadle` command. Each subcommand is a module with `run(argv) -> exit status`."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from treadle.errors import ConfigError, TreadleError
+
+COMMANDS = {
+    "serve": "serve a model over HTTP or gRPC",
+    "generate": "run prompts offline",
+    "plan": "show the limits and the memory that a model would get, without its weights",
+    "bench": "measure a running OpenAI-compatible server",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, or 2 for arguments that cannot work, or 1 for any other failure."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except TreadleError as error:
+        print(f"treadle: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(argv: list[str]) -> int:
+    command = argv[0] if argv else "--help"
+    if command in COMMANDS:
+        # Imported only now: whatever `serve` imports delays the loading of the weights.
+        status: int = importlib.import_module(f"treadle.cli.{command}").run(argv[1:])
+        return status
+    if command in ("--version", "-V"):
+        from importlib.metadata import version
+
+        print(f"treadle {version('treadle')}")
+    elif command in ("--help", "-h", "help"):
+        print("usage: treadle COMMAND [flags]\n\ncommands:")
+        for name, summary in COMMANDS.items():
+            print(f"  {name:10}{summary}")
+        print("\n`treadle COMMAND --help` lists its flags. `treadle --version` prints the version.")
+    else:
+        name = command.partition("=")[0]
+        raise ConfigError(f"{name!r} is not a command: start with one of {', '.join(COMMANDS)}")
+    return 0

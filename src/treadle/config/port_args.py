@@ -1,0 +1,44 @@
+"""The addresses at which one engine's processes reach each other."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from typing import Self
+
+from treadle.config.server_args import ServerArgs
+
+# A Unix socket's path holds 107 bytes on Linux and 103 on macOS. This leaves room for our names.
+_LONGEST_PARENT = 60
+
+
+@dataclass(frozen=True)
+class PortArgs:
+    """ZeroMQ addresses of Unix sockets, in a directory that only this user can enter."""
+
+    directory: str
+    scheduler_input_ipc_name: str
+    detokenizer_ipc_name: str
+    tokenizer_ipc_name: str  # where this process's tokenizer manager gets its replies
+    # With several workers: the stem of their reply addresses.
+    tokenizer_worker_ipc_name: str | None = None
+
+    @classmethod
+    def init_new(cls, server_args: ServerArgs) -> Self:
+        """Make the directory. Whoever calls this calls `remove` in the end."""
+        parent = tempfile.gettempdir()
+        if len(os.fsencode(parent)) > _LONGEST_PARENT:
+            parent = "/tmp"
+        directory = tempfile.mkdtemp(prefix="treadle-", dir=parent)  # with mode 0700
+        has_workers = server_args.tokenizer_worker_num > 1
+        return cls(
+            directory=directory,
+            scheduler_input_ipc_name=f"ipc://{directory}/scheduler",
+            detokenizer_ipc_name=f"ipc://{directory}/detokenizer",
+            tokenizer_ipc_name=f"ipc://{directory}/tokenizer",
+            tokenizer_worker_ipc_name=f"ipc://{directory}/worker" if has_workers else None,
+        )
+
+    def remove(self) -> None:
+        """Delete the directory and the sockets in it."""
+        shutil.rmtree(self.directory, ignore_errors=True)

@@ -1,0 +1,304 @@
+"""Every setting of an engine or a server. Each field is also a command-line flag."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass
+from functools import partial
+from typing import Any, Literal, Self
+
+from treadle.config.command_line import Parser, add_flags, read_flags
+from treadle.config.flags import Flag, dashed, flag, flags_of
+from treadle.config.model_config import PAGE_SIZE
+from treadle.config.unknown_flags import unknown_flag_message
+from treadle.errors import ConfigError
+
+DEFAULT_MAX_TOKENS = 16_384
+
+_model = partial(flag, group="model")
+_capacity = partial(flag, group="capacity", positive=True)
+_scheduling = partial(flag, group="scheduling")
+_parallel = partial(flag, group="parallelism (for `treadle plan` only)", positive=True)
+_chat = partial(flag, group="requests and chat")
+_server = partial(flag, group="server")
+_telemetry = partial(flag, group="logs, metrics and traces")
+_seconds = {"metavar": "SECONDS", "maximum": 1_000_000}
+
+
+@dataclass
+class ServerArgs:
+    """Subclass it as a dataclass: a new field becomes a flag and reaches every process.
+
+    The planner fills in the limits that are None before any process gets these arguments.
+    """
+
+    model_path: str = _model(
+        MISSING, "a Hugging Face model id or a folder", aliases=["--model"], metavar="MODEL"
+    )
+    _: KW_ONLY
+    revision: str | None = _model(None, "the branch, tag or commit of a model on the hub")
+    served_model_name: str | None = _model(
+        None, "the model's name in the API (default: its path)", metavar="NAME"
+    )
+    quantization: Literal["int8", "int4"] | None = _model(
+        None, "quantize the weights while loading (default: use them as they are)"
+    )
+
+    context_length: int | None = _capacity(
+        None, "most tokens in a prompt plus its output (default: the model's, if memory holds it)"
+    )
+    max_tokens: int = _capacity(
+        DEFAULT_MAX_TOKENS,
+        "the budget of active tokens per step; not an output length",
+        aliases=["--max-num-batched-tokens"],
+    )
+    max_running_requests: int | None = _capacity(
+        None,
+        "most requests that run at once (default: what the budget and the KV pool allow)",
+        aliases=["--max-batch-size"],
+    )
+    max_total_tokens: int | None = _capacity(
+        None, "the size of the KV pool in tokens (default: from memory)"
+    )
+    kv_cache_gb: float | None = _capacity(
+        None, "the size of the KV pool in GiB (default: half of the spare memory)", metavar="GIB"
+    )
+    max_queued_requests: int | None = _capacity(
+        None, "answer 503 when this many requests are waiting (default: no limit)"
+    )
+    threads: int | None = _capacity(
+        None, "compute threads (default: the physical cores that may be used)", maximum=1024
+    )
+
+    chunked_prefill_size: int = _scheduling(256, "most prompt tokens in one step", positive=True)
+    schedule_policy: Literal["fcfs", "lpm"] = _scheduling(
+        "fcfs", "who starts next: the first to come, or the longest cached prefix"
+    )
+    disable_radix_cache: bool = _scheduling(False, "do not reuse the KV of shared prefixes")
+    speculative_algorithm: Literal["NGRAM"] | None = _scheduling(
+        None, "draft tokens from the request's own context; the output stays the same"
+    )
+    speculative_num_draft_tokens: int = _scheduling(
+        8,
+        "most drafted tokens per request and step",
+        positive=True,
+        maximum=64,
+        needs=["speculative_algorithm"],
+    )
+
+    tp_size: int = _parallel(1, "tensor-parallel ranks", aliases=["--tp", "--tensor-parallel-size"])
+    pp_size: int = _parallel(1, "pipeline stages", aliases=["--pp", "--pipeline-parallel-size"])
+    dp_size: int = _parallel(1, "replicas", aliases=["--dp", "--data-parallel-size"])
+
+    sampling_defaults: Literal["model", "openai"] = _chat(
+        "model", "take unset sampling settings from generation_config.json, or use OpenAI's"
+    )
+    allow_auto_truncate: bool = _chat(
+        False, "cut a prompt that is longer than the context instead of refusing it"
+    )
+    chat_template: str | None = _chat(
+        None, "a Jinja file to use instead of the model's chat template", metavar="FILE"
+    )
+    parse_chat_markers: bool = _chat(
+        False, "turn chat markers inside messages into control tokens, as transformers does"
+    )
+    tool_call_parser: Literal[
+        "auto", "none", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"
+    ] = _chat("auto", "the model's tool-call format; auto reads it from the chat template")
+    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3"] = _chat(
+        "auto", "the model's reasoning format; auto reads it from the chat template"
+    )
+
+    host: str = _server("127.0.0.1", "the address to listen on")
+    port: int = _server(
+        30000, "the port to listen on; 0 takes a free one", minimum=0, maximum=65535
+    )
+    api_key: str | None = _server(
+        None,
+        "require this key on every route but health",
+        env="TREADLE_API_KEY",
+        secret=True,
+        metavar="KEY",
+    )
+    admin_api_key: str | None = _server(
+        None,
+        "require this key on the routes that change the server",
+        env="TREADLE_ADMIN_API_KEY",
+        secret=True,
+        metavar="KEY",
+    )
+    allowed_origins: list[str] = _server(
+        [], "origins whose web pages may call the server, or * for all", metavar="ORIGIN"
+    )
+    tokenizer_worker_num: int = _server(
+        1, "processes that serve the port and tokenize", positive=True, maximum=256
+    )
+    grpc_mode: bool = _server(False, "serve SGLang's gRPC service instead of HTTP")
+    sse_keepalive_interval: float = _server(
+        15.0, "send a comment on a stream that is silent this long; 0: never", minimum=0, **_seconds
+    )
+    force_stream_usage: bool = _server(
+        False, "end every OpenAI stream with a usage chunk, asked for or not"
+    )
+    skip_server_warmup: bool = _server(False, "turn healthy without a first request")
+    drain_timeout: float = _server(
+        30.0, "how long open requests may go on after SIGTERM", minimum=0, **_seconds
+    )
+    watchdog_timeout: float = _server(
+        300.0, "the engine counts as stuck if a step takes this long", positive=True, **_seconds
+    )
+
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = _telemetry(
+        "info", "the least severe messages to log"
+    )
+    log_requests: bool = _telemetry(False, "log a line for each HTTP request, without its body")
+    decode_log_interval: int = _telemetry(40, "decode steps between log lines", positive=True)
+    enable_metrics: bool = _telemetry(False, "serve Prometheus metrics at /metrics")
+    metrics_prefix: str = _telemetry(
+        "treadle",
+        "what metric names start with; sglang suits its dashboards",
+        needs=["enable_metrics"],
+        metavar="PREFIX",
+    )
+    metrics_port: int | None = _telemetry(
+        None,
+        "the port of /metrics in gRPC mode (default: the one after --port)",
+        needs=["enable_metrics", "grpc_mode"],
+        positive=True,
+        maximum=65535,
+    )
+    enable_trace: bool = _telemetry(False, "send OpenTelemetry spans; needs the trace extra")
+    otlp_traces_endpoint: str = _telemetry(
+        "localhost:4317", "where spans are sent", needs=["enable_trace"], metavar="ADDRESS"
+    )
+
+    def __post_init__(self) -> None:
+        for spec in flags_of(type(self)):
+            if spec.env and getattr(self, spec.field) is None and spec.env in os.environ:
+                setattr(self, spec.field, spec.parse(os.environ[spec.env]))
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ConfigError` for values that cannot work with any model. Subclasses may add."""
+        specs = flags_of(type(self))
+        for spec in specs:
+            setattr(self, spec.field, spec.check(getattr(self, spec.field)))
+        for spec in specs:
+            self._check_has_effect(spec)
+        self._check_names()
+        self._check_token_budget()
+        self.api_key = _checked_key(self.api_key, "api_key")
+        self.admin_api_key = _checked_key(self.admin_api_key, "admin_api_key")
+        self.allowed_origins = [_checked_origin(origin) for origin in self.allowed_origins]
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    @property
+    def num_pages(self) -> int:
+        """The pages of the KV pool, once it is planned. The last may reach past its size."""
+        assert self.max_total_tokens is not None, "the arguments are not planned yet"
+        return -(-self.max_total_tokens // PAGE_SIZE)
+
+    def info(self) -> dict[str, Any]:
+        """The fields that may be shown, in logs and in `/server_info`, as JSON values."""
+        specs = flags_of(type(self))
+        return {s.field: _as_json(getattr(self, s.field)) for s in specs if not s.secret}
+
+    @classmethod
+    def from_keywords(cls, **fields: Any) -> Self:
+        """Like the constructor, but a keyword that we lack is refused with the nearest we have."""
+        specs = flags_of(cls)
+        for name in fields.keys() - {spec.field for spec in specs}:
+            known = {alias: spec.name for spec in specs for alias in spec.names}
+            raise ConfigError(unknown_flag_message(dashed(name), known))
+        for spec in specs:
+            if spec.default is MISSING and spec.field not in fields:
+                raise ConfigError(f"{spec.name} is required: {spec.help}".removesuffix(": "))
+        return cls(**fields)
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> None:
+        """Add the model, `--config` and a flag for each field."""
+        add_flags(parser, flags_of(cls))
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """Build from what a parser with `add_cli_args` returned. Flags win over `--config`."""
+        return cls.from_keywords(**read_flags(args, flags_of(cls)))
+
+    @classmethod
+    def from_argv(cls, argv: Sequence[str] | None = None) -> Self:
+        """Parse a command line (default: this process's), or exit with status 2 and one line."""
+        parser = Parser(usage="%(prog)s MODEL [flags]")
+        try:
+            cls.add_cli_args(parser)
+            return cls.from_cli_args(parser.parse(argv))
+        except ConfigError as error:
+            parser.exit(2, f"error: {error}\n")
+
+    def _check_has_effect(self, spec: Flag) -> None:
+        for needed in spec.needs:
+            if getattr(self, spec.field) != spec.default and not getattr(self, needed):
+                raise ConfigError(f"{spec.name} does nothing without {dashed(needed)}")
+
+    def _check_names(self) -> None:
+        for name in ("model_path", "revision", "served_model_name", "chat_template", "host"):
+            value = getattr(self, name)
+            if value is not None and not (value.strip() and value.isprintable()):
+                raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", self.metrics_prefix):
+            raise ConfigError(
+                f"--metrics-prefix takes letters, digits and _, not {self.metrics_prefix!r}"
+            )
+        if self.schedule_policy == "lpm" and self.disable_radix_cache:
+            raise ConfigError("--schedule-policy lpm needs the cache: drop --disable-radix-cache")
+
+    def _check_token_budget(self) -> None:
+        requests, budget, tp = self.max_running_requests, self.max_tokens, self.tp_size
+        named = f"--max-running-requests (--max-batch-size) {requests}"
+        if requests is not None and requests % tp:
+            raise ConfigError(
+                f"{named} must be a multiple of --tp {tp}: use {requests + -requests % tp}"
+            )
+        if requests is not None and requests > budget:
+            raise ConfigError(
+                f"{named} exceeds --max-tokens {budget}, and each request takes a token per step: "
+                f"raise --max-tokens to {requests} or lower --max-running-requests"
+            )
+        if budget < tp:
+            raise ConfigError(
+                f"--max-tokens {budget} must be at least --tp {tp}: "
+                f"raise --max-tokens to {tp} or lower --tp"
+            )
+
+
+def _checked_key(key: str | None, field: str) -> str | None:
+    if key is None:
+        return None
+    key = key.strip()  # a key read from a file often ends in a newline
+    # An empty key is usually a shell variable that was not set. It must not open the server.
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(
+            f"{dashed(field)} (or TREADLE_{field.upper()}) must be printable ASCII and not empty"
+        )
+    return key
+
+
+def _checked_origin(origin: str) -> str:
+    as_browsers_send_it = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", as_browsers_send_it):
+        raise ConfigError(
+            f"--allowed-origins takes * or origins like http://localhost:3000, not {origin!r}"
+        )
+    return as_browsers_send_it
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_as_json(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,35 @@
+"""The planned limits, in the terms that the scheduler uses."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from treadle.config.server_args import ServerArgs
+from treadle.errors import RequestError
+from treadle.runner.interface import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    context: int  # at most the pool, so that a request can always finish alone
+    requests: int  # at most `tokens`, so that each can always decode
+    tokens: int  # per step, as are the next two
+    prompt_tokens: int
+    free_tokens: int  # drafts fill a step up to this size only
+    draft_tokens: int  # per request; 0 is no speculation
+
+    @classmethod
+    def of(cls, args: ServerArgs, runner: Runner) -> Self:
+        assert args.context_length and args.max_running_requests, "the arguments are not planned"
+        return cls(
+            context=args.context_length,
+            requests=args.max_running_requests,
+            tokens=args.max_tokens,
+            prompt_tokens=min(args.chunked_prefill_size, args.max_tokens),
+            free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
+            draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
+        )
+
+    def check_prompt(self, length: int) -> None:
+        """Workers check this first, but one that a plug-in changed must not jam the queue."""
+        if not 0 < length <= self.context:
+            raise RequestError(f"the prompt must have 1 to {self.context} tokens, not {length}")

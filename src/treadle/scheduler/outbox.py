@@ -1,0 +1,67 @@
+"""What the scheduler tells the detokenizer, gathered into one message per step."""
+
+from treadle.ipc import Sender
+from treadle.messages import ControlReply, Finish, Opened, Output, StepOutput, TokenizedRequest
+from treadle.scheduler.sequence import Sequence
+
+MAX_HELD_TOKENS = 256  # of output that nobody is waiting for
+_PROMPT_TAIL = 8
+
+
+class Outbox:
+    def __init__(self, address: str, weight_version: str) -> None:
+        self.weight_version = weight_version
+        self._sender = Sender(address)
+        self._outputs: list[Output] = []
+        self._opened: list[Opened] = []
+
+    def open(self, request: TokenizedRequest, refusal: Finish | None = None) -> None:
+        """Say that a request is queued, or why it is not."""
+        self._opened.append(
+            Opened(
+                key=request.key,
+                rid=request.rid,
+                reply_to=request.reply_to,
+                prompt_tokens=len(request.input_ids),
+                prompt_tail=request.input_ids[-_PROMPT_TAIL:],
+                text=request.text,
+                min_new_tokens=request.sampling.min_new_tokens,
+                custom_params=request.custom_params,
+            )
+        )
+        self._outputs.append(Output(key=request.key, finish=refusal))
+
+    def offer(self, sequence: Sequence) -> None:
+        """Report new tokens only if somebody acts on them: each message wakes two processes."""
+        held = len(sequence.token_ids) - sequence.sent
+        text = sequence.request.text
+        is_watched = sequence.request.stream or (text and (text.stop or text.stop_regex))
+        if held >= (1 if is_watched else MAX_HELD_TOKENS):
+            self.report(sequence)
+
+    def report(self, sequence: Sequence, finish: Finish | None = None) -> None:
+        output = Output(
+            key=sequence.request.key,
+            token_ids=sequence.token_ids[sequence.sent :],
+            logprobs=sequence.logprobs,
+            cached_tokens=sequence.cached_tokens,
+            weight_version=self.weight_version,
+            stats=sequence.stats,
+            finish=finish,
+        )
+        sequence.sent, sequence.logprobs = len(sequence.token_ids), []
+        if sequence.prompt_logprobs and sequence.score_from is None:
+            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        self._outputs.append(output)
+
+    def reply(self, reply: ControlReply) -> None:
+        self.flush()
+        self._sender.send(reply)
+
+    def flush(self) -> None:
+        if self._outputs:
+            self._sender.send(StepOutput(self._outputs, self._opened))
+            self._outputs, self._opened = [], []
+
+    def close(self) -> None:
+        self._sender.close()

@@ -1,0 +1,148 @@
+"""Who holds which KV page, and the tree of computed pages that requests share."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from treadle.config.model_config import PAGE_SIZE
+from treadle.scheduler.page_pool import PagePool
+from treadle.scheduler.sequence import Sequence
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Node:
+    """One full page. The path from the root spells the tokens that it depends on."""
+
+    __slots__ = ("children", "depth", "evicted", "key", "locks", "page", "parent")
+
+    def __init__(self, parent: "Node | None" = None, key: Hashable = None, page: int = -1) -> None:
+        self.parent: Node = parent or self
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.key = key
+        self.page = page
+        self.children: dict[Hashable, Node] = {}
+        self.locks = 0
+        self.evicted = False
+
+
+class RadixCache:
+    """A page is free, private to one sequence, or in the tree: locked, or else evictable."""
+
+    def __init__(self, num_pages: int, *, enabled: bool) -> None:
+        self.pool = PagePool(num_pages)
+        self.root = Node()
+        self.hit_tokens = 0
+        self._enabled = enabled
+        # Least recently used first. Paths are unlocked from the leaf up, so the first is a leaf.
+        self._evictable: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.pool.free + len(self._evictable)
+
+    def uncached_tokens(self, sequence: Sequence) -> int:
+        """What a waiting sequence would have to compute if it started now."""
+        return len(sequence.token_ids) - self._match(sequence).depth * PAGE_SIZE
+
+    def pages_to_start(self, sequence: Sequence) -> int:
+        """By how much `available` would fall if a waiting sequence started now."""
+        node = self._match(sequence)
+        while node.depth and not node.locks:
+            node = node.parent
+        return pages_for(len(sequence.token_ids)) - node.depth
+
+    def next_page(self, sequence: Sequence) -> Hashable:
+        """A name for the page that it computes next, equal for sequences that could share it."""
+        node = sequence.node
+        if self._enabled and node.depth < sequence.reusable // PAGE_SIZE:
+            return node, _key(sequence, node.depth)
+        return sequence
+
+    def reuse(self, sequence: Sequence) -> None:
+        """Move the sequence past the pages that are in the tree by now."""
+        counted = max(sequence.computed, sequence.computed_before)
+        while child := self._reusable_child(sequence.node, sequence):
+            self._lock(child, sequence)
+            sequence.computed = child.depth * PAGE_SIZE
+        hits = max(0, min(sequence.computed, sequence.prompt_length) - counted)
+        sequence.cached_tokens += hits
+        self.hit_tokens += hits
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Give the sequence pages for `tokens` positions, or none if there are too few."""
+        missing = pages_for(tokens) - len(sequence.pages)
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            if not self.pool.free:
+                self._evict()
+            sequence.pages.append(self.pool.take())
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Put the pages that the sequence has filled into the tree."""
+        while self._enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
+            node = sequence.node
+            key = _key(sequence, node.depth)
+            if key not in node.children:
+                node.children[key] = Node(node, key, sequence.pages[node.depth])
+            self._lock(node.children[key], sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Free its private pages and unlock its path."""
+        node = sequence.node
+        for page in reversed(sequence.pages[node.depth :]):
+            self.pool.put_back(page)
+        while node.depth:
+            node.locks -= 1
+            if not node.locks:
+                self._evictable[node] = None
+            node = node.parent
+        sequence.computed_before = max(sequence.computed_before, sequence.computed)
+        sequence.node, sequence.pages, sequence.computed = self.root, [], 0
+
+    def flush(self) -> None:
+        """Drop every page that is not locked."""
+        while self._evictable:
+            self._evict()
+
+    def _match(self, sequence: Sequence) -> Node:
+        """The longest cached prefix. Asking again costs only what has changed since."""
+        node = sequence.last_match
+        while node.evicted:
+            node = node.parent
+        while child := self._reusable_child(node, sequence):
+            node = child
+        sequence.last_match = node
+        return node
+
+    def _reusable_child(self, node: Node, sequence: Sequence) -> Node | None:
+        if not node.children or node.depth >= sequence.reusable // PAGE_SIZE:
+            return None
+        return node.children.get(_key(sequence, node.depth))
+
+    def _lock(self, child: Node, sequence: Sequence) -> None:
+        """Extend the sequence's path by a page, which replaces its own copy if it has one."""
+        if not child.locks:
+            self._evictable.pop(child, None)
+        child.locks += 1
+        sequence.node = child
+        index = child.depth - 1
+        if index == len(sequence.pages):
+            sequence.pages.append(child.page)
+        elif sequence.pages[index] != child.page:
+            self.pool.put_back(sequence.pages[index])
+            sequence.pages[index] = child.page
+
+    def _evict(self) -> None:
+        node, _ = self._evictable.popitem(last=False)
+        del node.parent.children[node.key]
+        node.evicted = True
+        self.pool.put_back(node.page)
+
+
+def _key(sequence: Sequence, index: int) -> Hashable:
+    tokens = tuple(sequence.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+    return tokens if index else (sequence.request.cache_salt, tokens)

@@ -1,0 +1,316 @@
+"""The scheduler's loop: take messages, run a step, report. Each request ends here exactly once."""
+
+import gc
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from treadle.config.port_args import PortArgs
+from treadle.config.ranks import Ranks
+from treadle.config.server_args import ServerArgs
+from treadle.errors import EngineError, RequestError, TreadleError
+from treadle.ipc import Receiver
+from treadle.messages import (
+    Abort,
+    Cancel,
+    Continue,
+    Control,
+    ControlReply,
+    Finish,
+    FlushCache,
+    GetLoad,
+    Pause,
+    Submit,
+    TokenizedRequest,
+    ToScheduler,
+    UpdateWeights,
+)
+from treadle.runner.interface import ChunkResult, Runner
+from treadle.scheduler.batcher import Batcher, Step
+from treadle.scheduler.limits import Limits
+from treadle.scheduler.outbox import Outbox
+from treadle.scheduler.radix_cache import RadixCache
+from treadle.scheduler.sequence import Sequence
+from treadle.scheduler.stats import Stats
+from treadle.scheduler.waiting_queue import WaitingQueue
+
+_GRAMMAR_POLL_SECONDS = 0.002
+
+
+class Scheduler:
+    """Decides what runs next, given planned `server_args`.
+
+    A subclass may override `check_request`, `rank_request`, `on_finish`, `info` and
+    `self_check_during_idle`. They run between steps, so they should be quick.
+    """
+
+    def __init__(
+        self,
+        server_args: ServerArgs,
+        port_args: PortArgs,
+        ranks: Ranks,
+        runner: Runner | None = None,
+    ) -> None:
+        self.server_args = server_args
+        self.ranks = ranks
+        self._runner = runner or _load_runner(server_args)
+        self._limits = Limits.of(server_args, self._runner)
+        self._cache = RadixCache(server_args.num_pages, enabled=not server_args.disable_radix_cache)
+        self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
+        self._batcher = Batcher(self._limits, self._cache, self._queue)
+        self._stats = Stats(
+            self._batcher, self._cache, self._queue, server_args.decode_log_interval
+        )
+        self._open: dict[str, Sequence] = {}  # every request that has not ended, by key
+        self._compiling: dict[str, Sequence] = {}  # those of them whose grammar is not ready
+        self._in_flight: deque[tuple[Step, Callable[[], list[ChunkResult]]]] = deque()
+        self._updates: deque[UpdateWeights] = deque()  # each waits for the started requests
+        self._paused = False
+        self._model_path = server_args.model_path
+        self._inbox: Receiver[ToScheduler] = Receiver(
+            port_args.scheduler_input_ipc_name, ToScheduler
+        )
+        self._outbox = Outbox(port_args.detokenizer_ipc_name, weight_version="default")
+
+    def check_request(self, request: TokenizedRequest) -> None:
+        """Raise `RequestError` to refuse a request, and the others of the same call with it."""
+
+    def rank_request(self, request: TokenizedRequest) -> float:
+        """Called once, as a request is queued. At equal priority the lower rank starts first."""
+        return 0.0
+
+    def on_finish(self, request: TokenizedRequest, output_ids: list[int], finish: Finish) -> None:
+        """Called once for each request that was ranked, however it ends."""
+
+    def info(self) -> dict[str, Any]:
+        """What the launcher and `/server_info` learn about this scheduler, as JSON values."""
+        return {
+            "max_total_num_tokens": self.server_args.max_total_tokens,
+            "max_req_input_len": self._limits.context,
+            **self._runner.describe(),
+        }
+
+    def self_check_during_idle(self) -> None:
+        """Called whenever no request is open. Raises if a page or a slot has been lost."""
+        cache, requests = self._cache, len(self._batcher.running) + len(self._queue)
+        if cache.available != cache.pool.size or requests:
+            raise EngineError(
+                f"the idle scheduler holds {requests} requests, and {cache.available} of its "
+                f"{cache.pool.size} KV pages are free or evictable"
+            )
+
+    def event_loop(self) -> None:
+        """Serve until the process ends."""
+        gc.freeze()  # what start-up made lives for ever, so collections need not walk it
+        while True:
+            self._turn(None)
+
+    def close(self) -> None:
+        self._inbox.close()
+        self._outbox.close()
+
+    def _turn(self, idle_timeout: float | None) -> None:
+        """Handle what has arrived, then start a step, end one, or both."""
+        has_work = self._in_flight or (not self._paused and len(self._open) > len(self._compiling))
+        timeout = 0 if has_work else _GRAMMAR_POLL_SECONDS if self._compiling else idle_timeout
+        for message in self._inbox.receive(timeout):
+            self._handle(message)
+        for sequence in list(self._compiling.values()):
+            self._enqueue_if_ready(sequence)
+        self._outbox.flush()  # a request should not wait for a step to hear that it is queued
+        started = not self._paused and self._start_step()
+        if len(self._in_flight) >= (self._runner.max_steps_in_flight if started else 1):
+            self._end_step()
+            self._outbox.flush()
+        while self._updates and (self._paused or not self._has_started_requests()):
+            self._update_weights(self._updates.popleft())
+        if not self._in_flight and (self._paused or not self._open):
+            self._stats.went_idle()
+            if not self._open:
+                self.self_check_during_idle()
+
+    def _start_step(self) -> bool:
+        self._batcher.admit(preempted_only=bool(self._updates))
+        step = self._batcher.plan()
+        if step.chunks:
+            self._stats.step_started(step)
+            self._in_flight.append((step, self._runner.submit(step.chunks)))
+        return bool(step.chunks)
+
+    def _end_step(self) -> None:
+        step, wait = self._in_flight.popleft()
+        results = wait()
+        self._stats.step_ended(step, results)
+        for sequence, chunk, result in zip(step.sequences, step.chunks, results, strict=True):
+            sequence.in_flight = False
+            if sequence.ended:
+                self._release(sequence)
+            elif finish := self._batcher.complete(sequence, chunk, result):
+                self._finish(sequence, finish)
+            else:
+                self._outbox.offer(sequence)
+
+    def _end_all_steps(self) -> None:
+        while self._in_flight:
+            self._end_step()
+
+    def _finish(self, sequence: Sequence, finish: Finish) -> None:
+        request = sequence.request
+        del self._open[request.key]
+        self._compiling.pop(request.key, None)
+        sequence.ended = True
+        self._outbox.report(sequence, finish)
+        if not sequence.in_flight:  # else the runner still writes to its pages
+            self._release(sequence)
+        self.on_finish(request, sequence.token_ids[sequence.prompt_length :], finish)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._batcher.remove(sequence)
+        self._runner.remove(sequence.request)
+
+    def _handle(self, message: ToScheduler) -> None:
+        match message:
+            case Submit():
+                self._submit(message.requests)
+            case Cancel():
+                for key in message.keys:
+                    if sequence := self._open.get(key):
+                        self._finish(sequence, Finish("abort", message="cancelled"))
+            case GetLoad():
+                self._reply(message)
+            case Abort():
+                self._abort(message.rid, "aborted on request")
+                self._reply(message)
+            case Pause():
+                self._pause(message)
+            case Continue():
+                self._paused = False
+                self._reply(message)
+            case FlushCache():
+                self._flush_cache(message)
+            case UpdateWeights():
+                if message.abort_all_requests:
+                    self._abort(None, "aborted for a weight update")
+                self._updates.append(message)
+
+    def _submit(self, requests: list[TokenizedRequest]) -> None:
+        try:
+            self._check_room(len(requests))
+            for request in requests:
+                self._limits.check_prompt(len(request.input_ids))
+                self.check_request(request)
+        except RequestError as error:
+            for request in requests:
+                self._outbox.open(request, _failure(error))
+            return
+        for request in requests:
+            self._accept(request)
+
+    def _check_room(self, new: int) -> None:
+        limit = self.server_args.max_queued_requests
+        if limit is None:
+            return
+        slots = 0
+        if not self._paused and not self._updates:
+            self._batcher.admit()  # what can start at once does not count as waiting
+            slots = self._limits.requests - len(self._batcher.running)
+        waiting = len(self._queue) + len(self._compiling)
+        if waiting >= limit or waiting + new > limit + slots:
+            raise RequestError(
+                f"the queue is full: {waiting} waiting and {new} new requests "
+                f"under --max-queued-requests {limit}",
+                status=503,
+            )
+
+    def _accept(self, request: TokenizedRequest) -> None:
+        sequence = Sequence(request, self._limits.context, self._cache.root)
+        sequence.rank = self.rank_request(request)
+        self._open[request.key] = self._compiling[request.key] = sequence
+        self._outbox.open(request)
+        try:
+            self._runner.add(request)
+        except RequestError as error:
+            self._finish(sequence, _failure(error))
+        else:
+            self._enqueue_if_ready(sequence)
+
+    def _enqueue_if_ready(self, sequence: Sequence) -> None:
+        try:
+            if self._runner.is_ready(sequence.request):
+                self._batcher.enqueue(self._compiling.pop(sequence.request.key))
+        except RequestError as error:
+            self._finish(sequence, _failure(error))
+
+    def _abort(self, rid: str | None, reason: str) -> None:
+        for sequence in list(self._open.values()):
+            if rid is None or sequence.request.rid == rid:
+                self._finish(sequence, Finish("abort", message=reason))
+
+    def _pause(self, call: Pause) -> None:
+        self._paused = True
+        self._end_all_steps()
+        if call.mode == "abort":
+            self._abort(None, "aborted by a pause")
+        elif call.mode == "retract":
+            self._batcher.preempt_all()
+        self._reply(call)
+
+    def _flush_cache(self, call: FlushCache) -> None:
+        self._end_all_steps()
+        running = len(self._batcher.running)
+        if running or (self._open and not self._paused):
+            waiting = len(self._open) - running
+            self._reply(call, f"not flushed: {running} requests are running and {waiting} waiting")
+        else:
+            self._cache.flush()
+            self._reply(call)
+
+    def _has_started_requests(self) -> bool:
+        return bool(self._batcher.running or self._queue.first_preempted())
+
+    def _update_weights(self, call: UpdateWeights) -> None:
+        try:
+            self._runner.update_weights(call.model_path)
+        except TreadleError as error:
+            self._reply(call, str(error))
+            return
+        self._batcher.preempt_all()  # those paused in place hold K and V of the old weights
+        self._cache.flush()
+        self._model_path = call.model_path
+        self._outbox.weight_version = call.weight_version or self._outbox.weight_version
+        self._reply(call)
+
+    def _reply(self, call: Control, failure: str | None = None) -> None:
+        load = self._stats.load(
+            compiling=len(self._compiling),
+            paused=self._paused,
+            model_path=self._model_path,
+            weight_version=self._outbox.weight_version,
+        )
+        self._outbox.reply(
+            ControlReply(
+                call_id=call.call_id,
+                reply_to=call.reply_to,
+                load=load,
+                success=failure is None,
+                message=failure or "",
+            )
+        )
+
+
+def _failure(error: RequestError) -> Finish:
+    return Finish("abort", message=error.message, status=error.status)
+
+
+def _load_runner(args: ServerArgs) -> Runner:
+    from treadle.runner.model_runner import ModelRunner  # a fake runner needs no kernels
+
+    assert args.threads and args.context_length, "the arguments are not planned yet"
+    return ModelRunner(
+        model_path=args.model_path,
+        revision=args.revision,
+        quantization=args.quantization,
+        threads=args.threads,
+        num_pages=args.num_pages,
+        context_length=args.context_length,
+    )

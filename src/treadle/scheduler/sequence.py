@@ -1,0 +1,88 @@
+"""A request's state inside the scheduler."""
+
+import time
+from typing import TYPE_CHECKING
+
+from treadle.messages import Finish, RequestStats, TokenizedRequest, TokenLogprob
+from treadle.runner.interface import ChunkResult
+
+if TYPE_CHECKING:
+    from treadle.scheduler.ngram import NgramDrafter
+    from treadle.scheduler.radix_cache import Node
+
+
+class Sequence:
+    """The tokens known so far, how many of them have K and V, and the pages that hold those."""
+
+    def __init__(self, request: TokenizedRequest, capacity: int, root: "Node") -> None:
+        self.request = request
+        self.token_ids = list(request.input_ids)
+        self.prompt_length = len(self.token_ids)
+        # The last token is never computed, so it needs no room.
+        self.max_length = min(self.prompt_length + request.sampling.max_new_tokens, capacity + 1)
+        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
+        self.rank = 0.0
+
+        self.computed = 0
+        self.pages: list[int] = []
+        self.node = root  # the end of its locked path in the cache, which covers the first pages
+        self.last_match = root  # where the last look-up ended; not locked
+        self.computed_before = 0  # the most that a preemption took from it
+        self.in_flight = False
+        self.drafter: NgramDrafter | None = None
+
+        self.cached_tokens = 0
+        self.sent = self.prompt_length  # the tokens before this position have been reported
+        self.logprobs: list[TokenLogprob] = []  # of the tokens not yet reported
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.score_from: int | None = None  # the next prompt position that needs a logprob
+        if request.logprobs:
+            self._score_next(request.logprobs.prompt_start)
+        self.stats = RequestStats(queued_at=time.time())
+        self.ended = False
+
+    @property
+    def remaining(self) -> int:
+        """The tokens to compute before it samples again."""
+        return len(self.token_ids) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache, which holds no logits."""
+        return (self.score_from or len(self.token_ids)) - 1
+
+    def advance(self, end: int, result: ChunkResult) -> Finish | None:
+        """Take in the result of a chunk that ran up to `end`. Return why it ends, if it does."""
+        if result.error is not None:
+            return Finish("abort", message=result.error, status=500)
+        self.computed = end
+        if self.score_from is not None and result.prompt_logprobs:
+            self.prompt_logprobs += result.prompt_logprobs
+            self._score_next(self.score_from + len(result.prompt_logprobs))
+        if end < len(self.token_ids):
+            return None
+        if result.token_ids and (finish := self._append(result)):
+            return finish
+        if result.grammar_finished:
+            return Finish("stop")
+        return Finish("length") if len(self.token_ids) >= self.max_length else None
+
+    def _append(self, result: ChunkResult) -> Finish | None:
+        tokens, finish = self.token_ids, None
+        before = len(tokens)
+        if before == self.prompt_length:
+            self.stats.first_token_at = time.time()
+        too_short = self.prompt_length + self.request.sampling.min_new_tokens
+        for token in result.token_ids:
+            tokens.append(token)
+            if token in self.stop_token_ids and len(tokens) > too_short:
+                finish = Finish("stop", matched=token)
+                break
+        self.computed = len(tokens) - 1
+        if result.logprobs:
+            self.logprobs += result.logprobs[: len(tokens) - before]
+        return finish
+
+    def _score_next(self, position: int | None) -> None:
+        in_prompt = position is not None and position < self.prompt_length
+        self.score_from = position if in_prompt else None

@@ -1,8 +1,9 @@
 """From flags to an argparse parser, and from its result to field values."""
 
 import argparse
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
@@ -55,6 +56,20 @@ def add_option(group: argparse._ActionsContainer, *names: str, **options: Any) -
         group.add_argument(
             *underscored, **options | {"dest": action.dest, "help": argparse.SUPPRESS}
         )
+
+
+def number(kind: type[float], *, zero: bool = False) -> Callable[[str], float]:
+    """An argparse type for numbers above 0, or from 0 on."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < 2**63 or (zero and value == 0):
+                return value
+        noun = "an integer" if kind is int else "a number"
+        bound = "from 0 on" if zero else "above 0"
+        raise argparse.ArgumentTypeError(f"must be {noun} {bound}, not {text!r}")
+
+    return parse
 
 
 def add_flags(parser: argparse.ArgumentParser, flags: list[Flag]) -> None:

@@ -1,5 +1,6 @@
 """`--config FILE`: flags as a YAML mapping."""
 
+import re
 from typing import Any
 
 import yaml
@@ -44,7 +45,8 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
         documents = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         number = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {number}: not valid YAML: {error.problem}") from None
+        problem = re.sub(r" '[^']{2,}'$", "", error.problem or "")
+        raise ConfigError(f"{path}, line {number}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
     documents = [document for document in documents if not _is_null(document)]

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-import operator
+import numbers
 import os
 import sys
 import types
@@ -25,10 +25,9 @@ _LARGEST_INTEGER = 2**63 - 1  # what fits a message between processes
 def flag(default: Any, help: str, **metadata: Any) -> Any:
     """A dataclass field. `metadata` takes the attributes of `Flag` from `group` on."""
     metadata["help"] = help
-    shown = not metadata.get("secret")
     if isinstance(default, list):
-        return dataclasses.field(default_factory=default.copy, repr=shown, metadata=metadata)
-    return dataclasses.field(default=default, repr=shown, metadata=metadata)
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def dashed(name: str) -> str:
@@ -87,7 +86,7 @@ class Flag:
             return None
         try:
             value = self._typed(value)
-        except ValueError:
+        except (OverflowError, ValueError):
             raise self._refusal(f"must be {self._expected()}", value) from None
         if type(value) in (int, float):
             self._check_range(value)
@@ -99,10 +98,10 @@ class Flag:
                 value = choice
         if self.type is str and isinstance(value, os.PathLike):
             value = os.fspath(value)
-        elif self.type is float and isinstance(value, float):
-            value = float(value)  # numpy's numbers
-        elif self.type in (int, float) and hasattr(value, "__index__") and type(value) is not bool:
-            value = operator.index(value)
+        elif self.type is float and isinstance(value, numbers.Real) and type(value) is not bool:
+            value = float(value)  # numpy's numbers too
+        elif self.type is int and isinstance(value, numbers.Integral) and type(value) is not bool:
+            value = int(value)
         try:
             return msgspec.convert(value, self.type, dec_hook=_construct)
         except TypeError:

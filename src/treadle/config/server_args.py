@@ -128,7 +128,7 @@ class ServerArgs:
         secret=True,
         metavar="KEY",
     )
-    allowed_origins: list[str] = _server(
+    allowed_origins: list[str] = _server(  # noqa: RUF009 (the default is copied)
         [], "origins whose web pages may call the server, or * for all", metavar="ORIGIN"
     )
     tokenizer_worker_num: int = _server(
@@ -145,8 +145,11 @@ class ServerArgs:
     drain_timeout: float = _server(
         30.0, "how long open requests may go on after SIGTERM", minimum=0, **_seconds
     )
+    health_timeout: float = _server(
+        30.0, "/health answers 503 while a step takes this long", positive=True, **_seconds
+    )
     watchdog_timeout: float = _server(
-        300.0, "the engine counts as stuck if a step takes this long", positive=True, **_seconds
+        300.0, "open requests fail if a step takes this long", positive=True, **_seconds
     )
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = _telemetry(
@@ -173,6 +176,15 @@ class ServerArgs:
         "localhost:4317", "where spans are sent", needs=["enable_trace"], metavar="ADDRESS"
     )
 
+    def __init_subclass__(cls) -> None:
+        # @dataclass keeps a class's own repr. Its default would show a redeclared key.
+        if "__repr__" not in vars(cls):
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.info().items())
+        return f"{type(self).__name__}({fields})"
+
     def __post_init__(self) -> None:
         for spec in flags_of(type(self)):
             if spec.env and getattr(self, spec.field) is None and spec.env in os.environ:
@@ -188,8 +200,8 @@ class ServerArgs:
             self._check_has_effect(spec)
         self._check_names()
         self._check_token_budget()
-        self.api_key = _checked_key(self.api_key, "api_key")
-        self.admin_api_key = _checked_key(self.admin_api_key, "admin_api_key")
+        self.api_key = checked_key(self.api_key, "api_key")
+        self.admin_api_key = checked_key(self.admin_api_key, "admin_api_key")
         self.allowed_origins = [_checked_origin(origin) for origin in self.allowed_origins]
 
     @property
@@ -275,7 +287,7 @@ class ServerArgs:
             )
 
 
-def _checked_key(key: str | None, field: str) -> str | None:
+def checked_key(key: str | None, field: str) -> str | None:
     if key is None:
         return None
     key = key.strip()  # a key read from a file often ends in a newline

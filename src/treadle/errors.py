@@ -28,3 +28,10 @@ class RequestError(TreadleError, ValueError):
         self.param = param
         self.status = status
         self.code = code
+
+
+class UnavailableError(RequestError, EngineError):
+    """A request that the engine cannot take or finish: it is full, draining, stuck or gone."""
+
+    def __init__(self, message: str, *, status: int = 503) -> None:
+        super().__init__(message, status=status)

@@ -1,0 +1,63 @@
+"""The routes that change the server. Each replies once its change holds for every worker."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from treadle.messages import Abort, Continue, FlushCache, Pause
+from treadle.server import http
+from treadle.text import operations
+from treadle.text.fields import Fields
+
+router = APIRouter()
+
+
+@router.get("/flush_cache")
+@router.post("/flush_cache")
+async def flush_cache(request: Request) -> Response:
+    """Empty the prefix cache. It is refused while requests run."""
+    reply = await http.get_manager(request).control(FlushCache())
+    if not reply.success:
+        return PlainTextResponse(f"{reply.message}\n", 400)
+    return PlainTextResponse("Cache flushed.\n")
+
+
+@router.post("/abort_request")
+async def abort_request(request: Request) -> Response:
+    """End the requests with exactly this `rid`, or all of them."""
+    body = await http.read_json(request)
+    http.note_ignored_fields(body.keys() - {"rid", "abort_all"})
+    fields = Fields(body)
+    rid, abort_all = fields.string("rid", ""), fields.boolean("abort_all")
+    if not (rid or abort_all):
+        raise fields.error("rid", "is needed, unless abort_all is true")
+    await http.get_manager(request).control(Abort(rid=None if abort_all else rid))
+    return Response()
+
+
+@router.post("/pause_generation")
+async def pause_generation(request: Request) -> Response:
+    """Stop taking steps. New requests wait in the queue."""
+    body = await http.read_json(request)
+    http.note_ignored_fields(body.keys() - {"mode"})
+    mode = "abort" if body.get("mode") is None else body["mode"]
+    if mode not in ("abort", "retract", "in_place"):
+        raise Fields(body).must_be("mode", "abort, retract or in_place")
+    await http.get_manager(request).control(Pause(mode=mode))
+    return http.json_response({"message": "generation is paused", "status": "ok"})
+
+
+@router.post("/continue_generation")
+async def continue_generation(request: Request) -> Response:
+    """End a pause."""
+    await http.get_manager(request).control(Continue())
+    return http.json_response({"message": "generation continues", "status": "ok"})
+
+
+@router.post("/update_weights_from_disk")
+async def update_weights_from_disk(request: Request) -> Response:
+    """Swap in a checkpoint of the same shape. If that fails, the old weights serve on."""
+    body, manager = await http.read_json(request), http.get_manager(request)
+    http.note_ignored_fields(body.keys() - operations.UPDATE_FIELDS)
+    success, message, paused = await operations.update_weights_from_disk(manager, body)
+    content = {"success": success, "message": message, "num_paused_requests": paused}
+    return http.json_response(content, 200 if success else 400)

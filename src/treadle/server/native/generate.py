@@ -1,0 +1,49 @@
+"""The routes that run the model."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from fastapi import APIRouter, Request, Response
+
+from treadle.server import http
+from treadle.text import scoring
+from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
+
+router = APIRouter()
+
+
+@router.post("/generate")
+@router.put("/generate")
+async def generate(request: Request) -> Response:
+    """Continue a prompt or a batch of them. No chat template is applied."""
+    body, manager = await http.read_json(request), http.get_manager(request)
+    http.note_ignored_fields(body.keys() - GENERATE_FIELDS)
+    call = GenerateCall(body, trace_headers=http.trace_headers(request))
+    if not call.stream:
+        return http.json_response(await http.while_connected(request, call.run(manager)))
+    generation = await http.while_connected(request, manager.submit(call.inputs))
+    return http.EventStream(generation, _events(call.results(manager, generation)))
+
+
+async def _events(results: AsyncGenerator[Result, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(results):
+        async for result in results:
+            yield http.sse(result)
+    yield http.SSE_DONE
+
+
+@router.post("/v1/score")
+async def score(request: Request) -> Response:
+    """For each item, the probability that each label token follows the query and the item."""
+    body, manager = await http.read_json(request), http.get_manager(request)
+    http.note_ignored_fields(body.keys() - scoring.SCORE_FIELDS - {"model"})
+    work = scoring.score(manager, body, http.trace_headers(request))
+    result = await http.while_connected(request, work)
+    return http.json_response(
+        {
+            "object": "scoring",
+            "model": manager.server_args.model_name,
+            "scores": result.scores,
+            "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
+        }
+    )

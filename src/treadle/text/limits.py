@@ -1,0 +1,17 @@
+"""How much one request may ask for. `docs/native-api.md` states the same figures."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_SEQUENCES = 16_384  # prompts times `n`
+MAX_N = 256
+MAX_BATCH_TOKENS = 2**24  # prompt tokens, summed over a request's sequences
+MAX_TOP_LOGPROBS = 256
+MAX_LOGPROB_TOKEN_IDS = 1024
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_NAME_CHARS = 1024  # `rid` and `cache_salt`
+MAX_GRAMMAR_CHARS = 2**20
+MAX_GRAMMAR_SECONDS = 10.0
+MAX_TOKENIZE_CHARS = 2**22  # for `/tokenize`, which no context length bounds
+MAX_DETOKENIZE_TOKENS = 2**20

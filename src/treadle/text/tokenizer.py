@@ -1,0 +1,90 @@
+"""A model's tokenizer, without transformers."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from treadle.config.model_files import read_json
+from treadle.errors import ModelError
+from treadle.text.fields import well_formed
+from treadle.text.vocabulary import Vocabulary
+
+_PIECE_CHARS = 2**16
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        # Its thread pool would take cores from the kernels.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self.folder = folder
+        self.config = read_json(folder / "tokenizer_config.json", optional=True)
+        self.backend = _load(folder / "tokenizer.json")
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The text of `bos_token`, `eos_token` and the like, by those names."""
+        named = read_json(self.folder / "special_tokens_map.json", optional=True)
+        named |= {name: token for name, token in self.config.items() if token}
+        texts = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in named.items()
+            if name.endswith("_token")
+        }
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of the tokens that are found in text whole, special or not."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items()}
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.folder)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Marker text becomes its token. A text that starts with BOS gets no second one."""
+        bos = self.special_tokens.get("bos_token")
+        add = add_special_tokens and not (bos and text.startswith(bos))
+        # Only the batch call releases the GIL.
+        [encoding] = self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=add)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def is_far_longer_than(self, text: str, num_tokens: int) -> bool:
+        """Whether it has well over that many tokens, at a cost that `num_tokens` bounds."""
+        if len(text) <= max(_PIECE_CHARS, 6 * num_tokens):
+            return False
+        counted = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            counted += len(self.encode(piece, add_special_tokens=False))
+            if counted > 2 * num_tokens + 64:  # a cut can add a few tokens
+                return True
+        return False
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        [text] = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
+        return str(text)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be a part of a character."""
+        return self._vocabulary.token_bytes(token_id)
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}") from None
+    except Exception as error:  # tokenizers raises no narrower class
+        raise ModelError(f"cannot read {path}: {error}") from None

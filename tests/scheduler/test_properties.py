@@ -1,0 +1,182 @@
+"""Random traffic on tiny pools: no page is lost or shared wrongly, and each request ends once."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.scheduler.fake_runner import FakeRunner, logprob, repetitive
+from tests.scheduler.rig import Rig, continuation, request
+from treadle.config.model_config import PAGE_SIZE
+from treadle.messages import (
+    Abort,
+    Cancel,
+    Continue,
+    FlushCache,
+    LogprobOptions,
+    Pause,
+    UpdateWeights,
+)
+
+
+class Traffic:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        pages = rng.choice([2, 3, 5, 8, 12, 24])
+        budget = rng.choice([1, 2, 5, 17, 64, 1000])
+        policy = rng.choice(["fcfs", "lpm"])
+        self.rig = Rig(
+            pages,
+            FakeRunner(pages, repetitive, rng.choice([1, 1, 2, 3]), rng.choice([4, 32])),
+            max_tokens=budget,
+            max_running_requests=min(budget, rng.choice([2, 4, 16])),
+            max_queued_requests=rng.choice([None, None, 6]),
+            chunked_prefill_size=rng.choice([3, 16, 40, 256]),
+            schedule_policy=policy,
+            disable_radix_cache=policy == "fcfs" and rng.random() < 0.25,
+            speculative_algorithm=rng.choice([None, "NGRAM"]),
+        )
+        self.context = pages * PAGE_SIZE
+        self.stems = [self.tokens(self.context) for _ in range(2)]
+        self.requests = {}
+        self.calls = []
+
+    def tokens(self, length):
+        return [self.random.randrange(11) for _ in range(length)]
+
+    def arrive(self):
+        rng = self.random
+        length = rng.randint(1, min(self.context, rng.choice([20, 50, 120])))
+        prompt = rng.choice(self.stems)[: rng.choice([length, rng.randint(0, length)])]
+        prompt += self.tokens(length - len(prompt))
+        new = rng.randint(0, min(60, self.context - length))
+        self.stems.append(prompt + continuation(prompt, new, repetitive))  # for a next turn
+        fields = {
+            "sampling": {
+                "stop_token_ids": rng.choice([[], [], [9], [3, 10]]),
+                "min_new_tokens": rng.choice([0, new // 2]),
+            },
+            "logprobs": rng.choice(
+                [None, LogprobOptions(), LogprobOptions(prompt_start=rng.randint(1, length))]
+            ),
+            "stream": rng.random() < 0.5,
+            "priority": rng.choice([0, 0, 1, -1]),
+            "cache_salt": rng.choice(["", "", "", "salt"]),
+        }
+        keys = [f"r{len(self.requests) + i}" for i in range(rng.choice([1, 1, 3]))]
+        for key in keys:
+            self.requests[key] = request(key, prompt, new, rid=keys[0], **fields)
+            if rng.random() < 0.05:
+                self.rig.runner.fail_at[key] = rng.randrange(length + new)
+            if rng.random() < 0.05:
+                self.rig.runner.compiling.add(key)
+        self.rig.submit(*(self.requests[key] for key in keys))
+
+    def disturb(self):
+        rng = self.random
+        key = rng.choice(list(self.requests)[-10:])
+        if rng.random() < 0.4:
+            self.rig.send(Cancel([key]))
+            return
+        call = rng.choice(
+            [
+                Abort(rid=key),
+                Pause(mode=rng.choice(["abort", "retract", "retract", "in_place", "in_place"])),
+                FlushCache(),
+                UpdateWeights(model_path=rng.choice(["missing", f"weights-{len(self.calls)}"])),
+            ]
+        )
+        self.send_call(call)
+
+    def send_call(self, call):
+        call.call_id = len(self.calls)
+        self.calls.append(call)
+        self.rig.send(call)
+
+    def run(self):
+        self.arrive()
+        for _ in range(200):
+            if self.random.random() < 0.07:
+                self.arrive()
+            if self.random.random() < 0.06:
+                self.disturb()
+            if self.random.random() < 0.2:
+                self.send_call(Continue())
+                self.rig.runner.compiling.clear()
+            self.rig.turn()
+            check_pages(self.rig.scheduler)
+        self.send_call(Continue())
+        self.rig.runner.compiling.clear()
+        self.rig.run()
+        self.rig.turn(4)  # the steps still in flight
+        check_pages(self.rig.scheduler)
+
+
+def check_pages(scheduler):
+    """Each page is in exactly one place, and the lock counts are true."""
+    cache, running = scheduler._cache, scheduler._batcher.running
+    nodes = list(cache.root.children.values())
+    for node in nodes:
+        nodes += node.children.values()
+    private = [page for sequence in running for page in sequence.pages[sequence.node.depth :]]
+    free = cache.pool._returned + list(range(cache.pool._first_unused, cache.pool.size))
+    assert sorted([node.page for node in nodes] + private + free) == list(range(cache.pool.size))
+    holders = Counter(page for s in running for page in s.pages[: s.node.depth])
+    assert all(node.locks == holders[node.page] for node in nodes)
+    assert set(cache._evictable) == {node for node in nodes if not node.locks}
+
+
+def check_reply(sent, reply):
+    prompt, sampling = sent.input_ids, sent.sampling
+    expected = continuation(prompt, sampling.max_new_tokens, repetitive)
+    stops = [i for i, token in enumerate(expected) if token in sampling.stop_token_ids]
+    stop = next((i for i in stops if i >= sampling.min_new_tokens), None)
+    expected = expected if stop is None else expected[: stop + 1]
+    assert reply.token_ids == expected[: len(reply.token_ids)]
+    assert reply.cached_tokens <= len(prompt)
+    tokens = prompt + reply.token_ids
+    if sent.logprobs:
+        assert reply.logprobs == [logprob(tokens, p) for p in range(len(prompt), len(tokens))]
+    if reply.finish.type == "abort":
+        return
+    assert reply.token_ids == expected
+    assert reply.finish.type == ("length" if stop is None else "stop")
+    start = (sent.logprobs and sent.logprobs.prompt_start) or len(prompt)
+    assert reply.prompt_logprobs == [logprob(prompt, p) for p in range(start, len(prompt))]
+
+
+def check_budgets(traffic):
+    args = traffic.rig.args
+    for step in traffic.rig.runner.steps:
+        assert len(step) <= args.max_running_requests
+        assert sum(w.end - w.start + w.drafted for w in step) <= args.max_tokens
+        in_prompts = (min(w.end, len(traffic.requests[w.key].input_ids)) - w.start for w in step)
+        assert sum(max(0, tokens) for tokens in in_prompts) <= args.chunked_prefill_size
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_random_traffic(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        print("seed", seed)
+        traffic = Traffic(seed)
+        rig = traffic.rig
+        try:
+            traffic.run()
+            assert not rig.runner.known
+            assert len(rig.control_replies) == len(traffic.calls)
+            check_budgets(traffic)
+            rig.run(request("whole pool", traffic.tokens(traffic.context - 1), 1))
+            assert rig["whole pool"].finish.type == "length"
+        finally:
+            rig.close()
+        for key, sent in traffic.requests.items():
+            reply = rig[key]
+            check_reply(sent, reply)
+            seen[reply.finish.type, reply.finish.status] += 1
+            seen["cached"] += reply.cached_tokens
+            if stats := reply.stats:
+                seen["preempted while scored"] += stats.retractions and len(reply.prompt_logprobs)
+                seen["accepted"] += stats.accepted_tokens
+                seen["rejected"] += stats.drafted_tokens - stats.accepted_tokens
+    assert len(seen) == 9 and all(seen.values()), seen

@@ -1,1 +1,72 @@
-"""Treadle, an LLM serving engine."""
+"""Treadle, an LLM serving engine. What is named here is public, and all else is internal.
+
+Every process imports this package, so a name is imported only when it is first used.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from treadle.config.port_args import PortArgs as PortArgs
+    from treadle.config.ranks import Ranks as Ranks
+    from treadle.config.server_args import ServerArgs as ServerArgs
+    from treadle.errors import ConfigError as ConfigError
+    from treadle.errors import EngineError as EngineError
+    from treadle.errors import ModelError as ModelError
+    from treadle.errors import RequestError as RequestError
+    from treadle.errors import TreadleError as TreadleError
+    from treadle.launch.engine import Engine as Engine
+    from treadle.launch.hooks import init_tokenizer_manager as init_tokenizer_manager
+    from treadle.launch.hooks import run_detokenizer_process as run_detokenizer_process
+    from treadle.launch.hooks import run_scheduler_process as run_scheduler_process
+    from treadle.launch.launcher import launch_subprocesses as launch_subprocesses
+    from treadle.scheduler.scheduler import Scheduler as Scheduler
+    from treadle.server.launch import launch_server as launch_server
+    from treadle.server.launch_warmup import execute_warmup as execute_warmup
+    from treadle.text.detokenizer_manager import DetokenizerManager as DetokenizerManager
+    from treadle.text.tokenizer_manager import TokenizerManager as TokenizerManager
+
+_HOMES = {
+    "ConfigError": "errors",
+    "DetokenizerManager": "text.detokenizer_manager",
+    "Engine": "launch.engine",
+    "EngineError": "errors",
+    "ModelError": "errors",
+    "PortArgs": "config.port_args",
+    "Ranks": "config.ranks",
+    "RequestError": "errors",
+    "Scheduler": "scheduler.scheduler",
+    "ServerArgs": "config.server_args",
+    "TokenizerManager": "text.tokenizer_manager",
+    "TreadleError": "errors",
+    "execute_warmup": "server.launch_warmup",
+    "init_tokenizer_manager": "launch.hooks",
+    "launch_server": "server.launch",
+    "launch_subprocesses": "launch.launcher",
+    "run_detokenizer_process": "launch.hooks",
+    "run_scheduler_process": "launch.hooks",
+}
+__all__ = list(_HOMES)
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the module `treadle.launch_server` must not hide the function of that name.
+        if name not in _HOMES or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return importlib.import_module, (self.__name__,)  # for hooks that use `treadle.NAME`
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_HOMES]
+
+
+sys.modules[__name__].__class__ = _Package

@@ -98,6 +98,7 @@ class RequestStats(Struct, omit_defaults=True, kw_only=True):
     queued_at: float = 0.0
     started_at: float = 0.0
     first_token_at: float = 0.0
+    reported_at: float = 0.0  # when this output left for the detokenizer
     retractions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -1,0 +1,78 @@
+"""Where every child process starts: `python -m treadle.launch.child NAME ...`.
+
+It runs the function that the launcher sends, and does not outlive the launcher.
+"""
+
+import gc
+import os
+import pickle
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from treadle.errors import TreadleError
+from treadle.launch.pipes import PipeWriter, failure_report, read_frames
+
+
+class Launcher:
+    """A child's view of the process that started it."""
+
+    def __init__(self, pid: int, down: int, up: int, folder: str) -> None:
+        self.pipe_writer = PipeWriter(up)
+        self._pid = pid
+        self._folder = folder
+        self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        for fd in (down, up):
+            os.set_inheritable(fd, False)
+        threading.Thread(target=self._read, args=(down,), daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def receive(self) -> Any:
+        return pickle.loads(self._frames.get())
+
+    def exit(self, status: int) -> NoReturn:
+        """Leave at once, whatever other threads do. Orphans clean up for the launcher."""
+        if os.getppid() != self._pid:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        os._exit(status)
+
+    def _read(self, down: int) -> None:
+        for frame in read_frames(down):
+            self._frames.put(frame)
+        self._watch(interval=0.01)  # a dying process closes its pipes a moment before it is gone
+
+    def _watch(self, interval: float = 1.0) -> None:
+        # The pipe alone would miss it: a fork of the launcher can hold the other end open.
+        while os.getppid() == self._pid:
+            time.sleep(interval)
+        self.exit(1)
+
+
+def main() -> None:
+    # A service manager signals every process at once, but the launcher decides who stops when.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    _name, pid, down, up, folder = sys.argv[1:]
+    launcher = Launcher(int(pid), int(down), int(up), folder)
+    gc.set_threshold(50_000)  # imports make much that lives and little garbage
+    try:
+        launcher.receive()(launcher)
+    except BaseException as error:
+        if not isinstance(error, TreadleError):
+            traceback.print_exc()
+        launcher.pipe_writer.send(failure_report(error))
+        launcher.exit(1)
+    launcher.exit(0)
+
+
+if __name__ == "__main__":
+    main()

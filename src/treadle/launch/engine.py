@@ -1,0 +1,219 @@
+"""`Engine`: the whole engine behind Python methods, with no port."""
+
+import os
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any, Literal, Self
+
+from treadle.config.flags import flags_of
+from treadle.config.server_args import ServerArgs
+from treadle.errors import ConfigError, RequestError
+from treadle.launch import hooks
+from treadle.launch.engine_thread import EngineThread, Source, Stream
+from treadle.launch.front_end import front_end
+from treadle.launch.launcher import launch_subprocesses
+from treadle.launch.supervisor import Supervisor
+from treadle.messages import Abort, Continue, ControlReply, FlushCache, Pause
+from treadle.text import operations, scoring
+from treadle.text.fields import Fields
+from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
+from treadle.text.tokenizer_manager import TokenizerManager
+
+_NEED_A_SERVER = (
+    *("tokenizer_worker_num", "grpc_mode", "enable_metrics"),
+    *("api_key", "admin_api_key", "allowed_origins"),
+)
+
+
+class Engine:
+    """Takes the fields of `server_args_class` as keywords, or an instance as `server_args`.
+
+    Any thread may call any method, with or without a running event loop. An invalid request
+    raises `RequestError`, a `ValueError`. An engine that has died raises `EngineError`.
+    """
+
+    server_args_class: type[ServerArgs] = ServerArgs
+    init_tokenizer_manager_func = staticmethod(hooks.init_tokenizer_manager)
+    run_scheduler_process_func = staticmethod(hooks.run_scheduler_process)
+    run_detokenizer_process_func = staticmethod(hooks.run_detokenizer_process)
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        *,
+        server_args: ServerArgs | None = None,
+        num_prompts: int | None = None,
+        **fields: Any,
+    ) -> None:
+        if model_path is not None:
+            fields["model_path"] = model_path
+        if server_args is None:
+            server_args = self.server_args_class.from_keywords(**{"log_level": "error", **fields})
+        elif fields:
+            raise ConfigError(f"give server_args or keywords, not both: {', '.join(fields)}")
+        _refuse_server_settings(server_args)
+        with ExitStack() as stack:
+            supervisor = stack.enter_context(Supervisor())
+            # Read from the class, a hook works whether or not it was wrapped in `staticmethod`.
+            launched = launch_subprocesses(
+                server_args,
+                type(self).init_tokenizer_manager_func,
+                type(self).run_scheduler_process_func,
+                type(self).run_detokenizer_process_func,
+                _supervisor=supervisor,
+                _num_prompts=num_prompts,
+            )
+            self._thread = EngineThread(_lifespan(launched.tokenizer_manager, supervisor))
+            stack.callback(self._thread.close)
+            self._thread.wait_until_started()
+            self._stop = weakref.finalize(self, stack.pop_all().close)
+        self.tokenizer_manager, self.template_manager, self.scheduler_infos, self.port_args = (
+            launched
+        )
+        self.server_args = self.tokenizer_manager.server_args
+        self.scheduler_info = self.scheduler_infos[0]
+
+    def generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any
+    ) -> Any:
+        """`/generate`, whose other fields are keywords here.
+
+        Returns a dict, or a list for a batch or `n` > 1, or with `stream=True` an iterator.
+        """
+        call = _generate_call(prompt, sampling_params, input_ids, fields)
+        return self._thread.call(self._generate(call))
+
+    async def async_generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any
+    ) -> Any:
+        """Like `generate`. With `stream=True`, await it and then iterate with `async for`."""
+        call = _generate_call(prompt, sampling_params, input_ids, fields)
+        return await self._thread.async_call(self._generate(call))
+
+    def score(
+        self,
+        query: str | list[int],
+        items: list[str] | list[list[int]],
+        label_token_ids: list[int],
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """For each item, the probability that each label token follows the query and the item."""
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        return self._thread.call(work)
+
+    async def async_score(
+        self,
+        query: str | list[int],
+        items: list[str] | list[list[int]],
+        label_token_ids: list[int],
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        return await self._thread.async_call(work)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer_manager.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        manager = self.tokenizer_manager
+        ids = Fields({"tokens": tokens}).token_ids("tokens", manager.model_config.vocab_size)
+        return manager.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def get_server_info(self) -> dict[str, Any]:
+        """`/server_info`. The current load is in `internal_states`."""
+        manager = self.tokenizer_manager
+        return self._thread.call(operations.server_info(manager, self.scheduler_infos))
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self._thread.call(operations.model_info(self.tokenizer_manager))
+
+    def flush_cache(self) -> ControlReply:
+        """Empty the prefix cache. `.success` is False while requests are open."""
+        return self._thread.call(self.tokenizer_manager.control(FlushCache()))
+
+    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
+        """End the requests with exactly this `rid`, or all of them."""
+        if not (abort_all or (isinstance(rid, str) and rid)):
+            raise RequestError("rid must be a string, unless abort_all is true", param="rid")
+        self._thread.call(self.tokenizer_manager.control(Abort(rid=None if abort_all else rid)))
+
+    def pause_generation(self, mode: Literal["abort", "retract", "in_place"] = "abort") -> None:
+        if mode not in ("abort", "retract", "in_place"):
+            raise RequestError(f"mode must be abort, retract or in_place: {mode!r}", param="mode")
+        self._thread.call(self.tokenizer_manager.control(Pause(mode=mode)))
+
+    def continue_generation(self) -> None:
+        self._thread.call(self.tokenizer_manager.control(Continue()))
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        load_format: str | None = None,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> tuple[bool, str, int]:
+        """Return (success, message, num_paused_requests). On failure the old weights stay."""
+        values = {
+            "model_path": os.fspath(model_path),
+            "load_format": load_format,
+            "weight_version": weight_version,
+            "abort_all_requests": abort_all_requests,
+        }
+        manager = self.tokenizer_manager
+        return self._thread.call(operations.update_weights_from_disk(manager, values))
+
+    def shutdown(self) -> None:
+        """End this engine's processes, and no others. Open requests raise `EngineError`."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def _generate(self, call: GenerateCall) -> Result | list[Result] | Stream[Result]:
+        manager = self.tokenizer_manager
+        if not call.stream:
+            return await call.run(manager)
+        generation = await manager.submit(call.inputs)
+        return Stream(self._thread, Source(call.results(manager, generation), generation), self)
+
+    async def _score(self, *values: object) -> list[list[float]]:
+        names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")
+        result = await scoring.score(self.tokenizer_manager, dict(zip(names, values, strict=True)))
+        return result.scores
+
+
+@asynccontextmanager
+async def _lifespan(manager: TokenizerManager, supervisor: Supervisor) -> AsyncIterator[None]:
+    # When one process dies, the others give their memory back without waiting for `shutdown`.
+    supervisor.failure.add_done_callback(lambda _: supervisor.close())
+    async with front_end(manager) as observers:
+        manager.observers += observers
+        yield
+
+
+def _generate_call(
+    prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
+) -> GenerateCall:
+    trace_headers = fields.pop("trace_headers", None)
+    for name in fields.keys() - (GENERATE_FIELDS - {"text"}):
+        raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
+    values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}
+    return GenerateCall(values, names={"text": "prompt"}, trace_headers=trace_headers)
+
+
+def _refuse_server_settings(server_args: ServerArgs) -> None:
+    for flag in flags_of(ServerArgs):
+        is_from_environment = flag.env is not None and flag.env in os.environ
+        is_set = getattr(server_args, flag.field) != flag.default and not is_from_environment
+        if flag.field in _NEED_A_SERVER and is_set:
+            raise ConfigError(
+                f"{flag.name} needs a server, and an Engine has no port: "
+                "drop it or use launch_server"
+            )

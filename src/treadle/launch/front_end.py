@@ -1,0 +1,59 @@
+"""What runs beside a tokenizer manager, in a server's worker and in an `Engine` alike."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from treadle.launch.threads import in_daemon_thread
+from treadle.messages import GetLoad
+from treadle.text.generation import Observer
+from treadle.text.tokenizer_manager import TokenizerManager
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PROBE_INTERVAL = 2.0
+_SECONDS_TO_FLUSH = 1.5
+
+
+@asynccontextmanager
+async def front_end(manager: TokenizerManager) -> AsyncIterator[list[Observer]]:
+    """Enter once a message has been through every process. Leave with the manager closed.
+
+    It yields the observers that the arguments ask for, to be attached when requests should count.
+    """
+    args = manager.server_args
+    watchdog = asyncio.create_task(_watch(manager))
+    tracer = None
+    try:
+        if args.enable_trace:
+            from treadle.telemetry.traces import Tracer
+
+            tracer = Tracer(args.otlp_traces_endpoint, args.model_name)
+        await manager.control(GetLoad())
+        yield [tracer] if tracer else []
+    finally:
+        watchdog.cancel()
+        manager.close()
+        if tracer:
+            await asyncio.wait([in_daemon_thread(tracer.close)], timeout=_SECONDS_TO_FLUSH)
+
+
+def stuck_message(seconds: float) -> str:
+    return f"the engine is stuck: it has not finished a step for {seconds:g} s"
+
+
+async def _watch(manager: TokenizerManager) -> None:
+    """Fail whatever waits for a stuck engine. If the engine comes back, it serves again."""
+    args = manager.server_args
+    interval = min(args.health_timeout / 4, args.watchdog_timeout / 4, _LONGEST_PROBE_INTERVAL)
+    was_stuck = False
+    while True:
+        await asyncio.sleep(interval)
+        is_stuck = not manager.check_health(args.watchdog_timeout)
+        if is_stuck:
+            message = stuck_message(args.watchdog_timeout)
+            manager.fail_all(message)
+            if not was_stuck and not manager.has_failed:
+                logger.error("Failing open requests, as %s (see --watchdog-timeout)", message)
+        was_stuck = is_stuck

@@ -1,0 +1,90 @@
+"""The default hooks. Bind a subclass to one with `functools.partial`, or replace it whole.
+
+Every child imports this module, so each function imports only what its own process needs.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from treadle.config.port_args import PortArgs
+from treadle.config.ranks import Ranks
+from treadle.config.server_args import ServerArgs
+from treadle.launch.pipes import PipeWriter
+from treadle.telemetry.logs import configure_logging
+
+if TYPE_CHECKING:
+    from treadle.launch.child import Launcher
+    from treadle.scheduler.scheduler import Scheduler
+    from treadle.text.detokenizer_manager import DetokenizerManager
+    from treadle.text.templates import TemplateManager
+    from treadle.text.tokenizer_manager import TokenizerManager
+
+InitTokenizerManager = Callable[[ServerArgs, PortArgs], "tuple[TokenizerManager, TemplateManager]"]
+RunSchedulerProcess = Callable[[ServerArgs, PortArgs, Ranks, PipeWriter], None]
+RunDetokenizerProcess = Callable[[ServerArgs, PortArgs], None]
+
+
+def init_tokenizer_manager(
+    server_args: ServerArgs,
+    port_args: PortArgs,
+    tokenizer_manager_class: type[TokenizerManager] | None = None,
+) -> tuple[TokenizerManager, TemplateManager]:
+    """Build the tokenizer manager and the template manager. Runs once in every worker."""
+    from treadle.text.templates import TemplateManager
+    from treadle.text.tokenizer_manager import TokenizerManager
+
+    manager = (tokenizer_manager_class or TokenizerManager)(server_args, port_args)
+    return manager, TemplateManager(manager.tokenizer, server_args)
+
+
+def run_scheduler_process(
+    server_args: ServerArgs,
+    port_args: PortArgs,
+    ranks: Ranks,
+    pipe_writer: PipeWriter,
+    scheduler_class: type[Scheduler] | None = None,
+) -> None:
+    """Load the model, send one ready dict through `pipe_writer`, and schedule for ever."""
+    started = time.monotonic()
+    from treadle.scheduler.scheduler import Scheduler
+
+    scheduler = (scheduler_class or Scheduler)(server_args, port_args, ranks)
+    gc.freeze()  # later collections skip all that was loaded, so they cannot stall a step
+    startup_time = round(time.monotonic() - started, 3)
+    pipe_writer.send({"status": "ready", "startup_time": startup_time, **scheduler.info()})
+    scheduler.event_loop()
+
+
+def run_detokenizer_process(
+    server_args: ServerArgs,
+    port_args: PortArgs,
+    detokenizer_manager_class: type[DetokenizerManager] | None = None,
+) -> None:
+    """Turn output tokens into text for ever."""
+    from treadle.text.detokenizer_manager import DetokenizerManager
+
+    manager = (detokenizer_manager_class or DetokenizerManager)(server_args, port_args)
+    gc.freeze()
+    manager.event_loop()
+
+
+def scheduler_main(
+    hook: RunSchedulerProcess,
+    server_args: ServerArgs,
+    port_args: PortArgs,
+    ranks: Ranks,
+    launcher: Launcher,
+) -> None:
+    configure_logging(server_args.log_level)
+    hook(server_args, port_args, ranks, launcher.pipe_writer)
+
+
+def detokenizer_main(
+    hook: RunDetokenizerProcess, server_args: ServerArgs, port_args: PortArgs, launcher: Launcher
+) -> None:
+    configure_logging(server_args.log_level)
+    hook(server_args, port_args)

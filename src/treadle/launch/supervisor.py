@@ -1,0 +1,163 @@
+"""Starting, watching and stopping the processes of one engine."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from treadle.errors import ConfigError, EngineError, TreadleError
+from treadle.launch.pipes import PipeWriter, error_from_report, read_frames
+
+Report = dict[str, Any]
+
+
+class Child:
+    """A fresh interpreter, so the caller's script is not run again and its threads not copied."""
+
+    def __init__(self, name: str, folder: Path, on_exit: Callable[[TreadleError], None]) -> None:
+        self.name = name
+        child_reads, we_write = os.pipe()
+        we_read, child_writes = os.pipe()
+        arguments = [name, os.getpid(), child_reads, child_writes, folder]
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "treadle.launch.child", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(child_reads, child_writes),
+                env=_child_environment(),
+                process_group=0,  # survives a kill of our group for long enough to clean up
+            )
+        finally:
+            os.close(child_reads)
+            os.close(child_writes)
+        self._writer = PipeWriter(we_write)
+        self._awaited: deque[Future[Report]] = deque()
+        self._error: TreadleError | None = None
+        self._on_exit = on_exit
+        self._reader = threading.Thread(target=self._read, args=(we_read,), daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    def tell(self, message: object) -> None:
+        try:
+            frame = cloudpickle.dumps(message)
+        except Exception as error:  # pickling fails with whatever the object raises
+            raise ConfigError(
+                f"a hook or an argument cannot be sent to the {self.name}: {error}. "
+                "Create locks, files and connections in __init__, not in a global"
+            ) from error
+        self._writer.send_bytes(frame)
+
+    def ask(self, message: object) -> Future[Report]:
+        """Send a message. The future gets the child's next report, if there ever is one."""
+        report: Future[Report] = Future()
+        report.set_running_or_notify_cancel()  # so that nobody can cancel it under the reader
+        self._awaited.append(report)
+        self.tell(message)
+        return report
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def join(self) -> None:
+        self._process.wait()
+        self._writer.close()
+
+    def _read(self, fd: int) -> None:
+        for frame in read_frames(fd):
+            report = json.loads(frame)
+            if report.get("status") == "failed":
+                self._error = error_from_report(self.name, report)
+            elif self._awaited:
+                self._awaited.popleft().set_result(report)
+
+    def _watch(self) -> None:
+        status = self._process.wait()
+        self._reader.join(timeout=0.5)  # its last words, unless a fork of it holds the pipe
+        self._on_exit(self._error or EngineError(f"the {self.name} {_describe_exit(status)}"))
+
+
+class Supervisor:
+    """Owns the children and the socket folder. The first child to end fails the whole."""
+
+    def __init__(self) -> None:
+        self.failure: Future[TreadleError] = Future()
+        self.failure.set_running_or_notify_cancel()
+        self._children: list[Child] = []
+        self._folders: list[Path] = []
+        self._lock = threading.RLock()
+        self._stop = weakref.finalize(self, _stop, os.getpid(), self._children, self._folders)
+
+    def own(self, folder: Path) -> None:
+        self._folders.append(folder)
+
+    def spawn(self, name: str) -> Child:
+        """Start a child. The first thing it is told is a function to call with its `Launcher`."""
+        child = Child(name, self._folders[0], self.fail)
+        self._children.append(child)
+        return child
+
+    def wait_for(self, report: Future[Report]) -> Report:
+        """Block until the report arrives, or raise the error of a child that ended first."""
+        settled = threading.Event()
+        report.add_done_callback(lambda _: settled.set())
+        self.failure.add_done_callback(lambda _: settled.set())
+        settled.wait()
+        if self.failure.done():
+            raise self.failure.result()
+        return report.result()
+
+    def fail(self, error: TreadleError) -> None:
+        with self._lock:
+            if self._stop.alive and not self.failure.done():
+                self.failure.set_result(error)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _stop(owner_pid: int, children: list[Child], folders: list[Path]) -> None:
+    if os.getpid() != owner_pid:  # a fork of the owner is exiting
+        return
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join()
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _child_environment() -> dict[str, str]:
+    # The child imports what the caller can. numpy's thread pool would only cost start-up time.
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL (out of memory?)"
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

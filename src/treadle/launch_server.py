@@ -1,0 +1,8 @@
+"""`python -m treadle.launch_server FLAGS` is SGLang's spelling of `treadle serve FLAGS`."""
+
+import sys
+
+from treadle.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["serve", *sys.argv[1:]]))

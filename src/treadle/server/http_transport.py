@@ -1,0 +1,60 @@
+"""HTTP as a `Transport`, on uvicorn."""
+
+import asyncio
+
+import uvicorn
+
+from treadle.server.app import create_app
+from treadle.server.launch_port import bind
+from treadle.server.service import Service
+
+# Longer than clients and load balancers keep a connection, so that they never reuse a closed one.
+_KEEP_ALIVE_SECONDS = 620
+
+
+class HttpTransport:
+    """Drives uvicorn's server without its signal handlers and its ten wake-ups a second."""
+
+    def __init__(self, service: Service, port: int) -> None:
+        self._args = service.server_args
+        self._port = port
+        config = uvicorn.Config(
+            create_app(service),
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",  # the worker has the one lifespan, which gRPC shares
+            log_config=None,
+            access_log=self._args.log_level == "debug",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+
+    async def start(self) -> None:
+        shared = self._args.tokenizer_worker_num > 1
+        await self._server.startup([bind(self._args.host, self._port, shared)])
+        self._clock = asyncio.create_task(self._keep_date_current())
+
+    async def stop(self) -> None:
+        self._clock.cancel()
+        for listener in self._server.servers:
+            listener.close()
+        state = self._server.server_state
+        for connection in list(state.connections):
+            connection.shutdown()
+        for _ in range(50):  # the last replies may still be in their buffers
+            if not state.connections:
+                return
+            await asyncio.sleep(0.01)
+        for connection in list(state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(0.01)  # for the handlers to see that and return
+
+    async def _keep_date_current(self) -> None:
+        while True:
+            await self._server.on_tick(0)
+            await asyncio.sleep(1)

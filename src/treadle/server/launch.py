@@ -1,0 +1,103 @@
+"""`launch_server`: from arguments to a loaded model and a row of workers.
+
+Whatever is imported here delays the loading of the weights, so the rest is imported later.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+import resource
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from importlib.util import find_spec
+
+from treadle.config.port_args import PortArgs
+from treadle.config.server_args import ServerArgs
+from treadle.errors import ConfigError
+from treadle.launch import hooks
+from treadle.launch.launcher import for_worker, launch_subprocesses
+from treadle.launch.supervisor import Child, Supervisor
+from treadle.server.launch_port import Reservation
+from treadle.server.launch_signals import StopSignals
+from treadle.server.launch_warmup import execute_warmup
+
+_GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
+
+
+def launch_server(
+    server_args: ServerArgs,
+    init_tokenizer_manager_func: hooks.InitTokenizerManager = hooks.init_tokenizer_manager,
+    run_scheduler_process_func: hooks.RunSchedulerProcess = hooks.run_scheduler_process,
+    run_detokenizer_process_func: hooks.RunDetokenizerProcess = hooks.run_detokenizer_process,
+    execute_warmup_func: Callable[[ServerArgs], object] = execute_warmup,
+    launch_callback: Callable[[], object] | None = None,
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, then drain and return. Any failure raises `TreadleError`."""
+    marks = {"start": time.monotonic()}
+    server_args = _checked_copy(server_args)
+    _prepare_process()
+    with StopSignals() as signals, ExitStack() as stack:
+        ports = _take_ports(server_args, stack)
+        supervisor = stack.enter_context(Supervisor())
+        children: list[Child] = []
+
+        def while_loading(planned: ServerArgs, port_args: PortArgs) -> None:
+            marks["plan"] = time.monotonic()
+            for number in range(1, planned.tokenizer_worker_num):
+                children.append(supervisor.spawn(f"tokenizer worker {number}"))
+            from treadle.server.launch_worker import import_transports, run_worker
+
+            for number, child in enumerate(children, 1):
+                own_ports = for_worker(port_args, number)
+                child.tell(partial(run_worker, init_tokenizer_manager_func, planned, own_ports))
+            import_transports(planned)
+
+        launched = launch_subprocesses(
+            server_args,
+            init_tokenizer_manager_func,
+            run_scheduler_process_func,
+            run_detokenizer_process_func,
+            _supervisor=supervisor,
+            _while_loading=while_loading,
+        )
+        marks["load"] = time.monotonic()
+        from treadle.server.launch_run import Run
+
+        for port in ports:
+            port.hand_over()
+        Run(launched, children, supervisor, signals, marks).serve(
+            execute_warmup_func, launch_callback
+        )
+
+
+def _checked_copy(server_args: ServerArgs) -> ServerArgs:
+    server_args = copy.copy(server_args)
+    server_args.check()
+    if server_args.grpc_mode and not all(map(find_spec, _GRPC_MODULES)):
+        raise ConfigError("--grpc-mode needs gRPC: pip install 'treadle[grpc]'")
+    if server_args.metrics_port is not None and not server_args.grpc_mode:
+        raise ConfigError("--metrics-port is for --grpc-mode; over HTTP, /metrics is on --port")
+    return server_args
+
+
+def _prepare_process() -> None:
+    gc.set_threshold(50_000)  # imports make much that lives and little garbage
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # every open stream is a file
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_535)), hard))
+
+
+def _take_ports(args: ServerArgs, stack: ExitStack) -> list[Reservation]:
+    """Reserve the ports, and put their numbers in place of any 0 or None in `args`."""
+    ports = [stack.enter_context(closing(Reservation(args.host, args.port)))]
+    if args.grpc_mode and args.enable_metrics:
+        if args.metrics_port is None:
+            args.metrics_port = (args.port + 1) % 65_536 if args.port else 0
+        reservation = Reservation(args.host, args.metrics_port, "--metrics-port")
+        ports.append(stack.enter_context(closing(reservation)))
+        args.metrics_port = reservation.port
+    args.port = ports[0].port
+    return ports

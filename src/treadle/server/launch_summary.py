@@ -1,0 +1,41 @@
+"""What a server says about itself as it starts."""
+
+from itertools import pairwise
+from typing import Any
+
+from treadle.config.server_args import ServerArgs
+from treadle.server.launch_port import authority, reachable_host
+
+
+def listening_line(args: ServerArgs) -> str:
+    line = (
+        f"Listening on {'grpc' if args.grpc_mode else 'http'}://{authority(args.host, args.port)}"
+    )
+    if args.metrics_port:
+        line += f", with metrics on http://{authority(args.host, args.metrics_port)}/metrics"
+    if args.tokenizer_worker_num > 1:
+        line += f" ({args.tokenizer_worker_num} tokenizer workers)"
+    return line
+
+
+def summary_lines(
+    args: ServerArgs, scheduler_infos: list[dict[str, Any]], marks: dict[str, float]
+) -> list[str]:
+    """`marks` has the time at which each phase ended, after one for the start."""
+    info = scheduler_infos[0]
+    kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
+    times = list(marks.values())
+    phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
+    lines = [
+        f"Model: {args.model_name}, {args.quantization or 'unquantized'}{kernels}, "
+        f"threads: {args.threads}",
+        f"Limits: context {args.context_length}, KV pool {args.max_total_tokens} tokens, "
+        f"{args.max_running_requests} requests at once, {args.max_tokens} tokens per step",
+        f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",
+    ]
+    if not args.grpc_mode:
+        url = f"http://{authority(reachable_host(args.host), args.port)}/v1/chat/completions"
+        key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""
+        body = '{"messages": [{"role": "user", "content": "Hello"}]}'
+        lines.append(f"Try: curl {url}{key} -d '{body}'")
+    return lines

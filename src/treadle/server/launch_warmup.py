@@ -1,0 +1,30 @@
+"""The default warm-up: one short request to the server's own port."""
+
+import json
+
+from treadle.config.server_args import ServerArgs
+from treadle.errors import EngineError
+from treadle.server.launch_port import reachable_host
+
+
+def execute_warmup(server_args: ServerArgs) -> bool:
+    """Return True, or raise with the reason. Nothing is compiled, so two steps are enough."""
+    if server_args.grpc_mode:
+        from treadle.server.grpc.transport import warm_up
+
+        warm_up(server_args)
+        return True
+    from http.client import HTTPConnection
+
+    body = {"text": "Hello", "sampling_params": {"max_new_tokens": 2, "temperature": 0}}
+    headers = {"Authorization": f"Bearer {server_args.api_key}"} if server_args.api_key else {}
+    connection = HTTPConnection(reachable_host(server_args.host), server_args.port)
+    try:
+        connection.request("POST", "/generate", json.dumps(body), headers)
+        reply = connection.getresponse()
+        content = reply.read().decode(errors="replace")
+    finally:
+        connection.close()
+    if reply.status != 200:
+        raise EngineError(f"/generate answered {reply.status}: {content}")
+    return True

@@ -1,0 +1,122 @@
+"""A tokenizer worker. The main process is worker 0 and runs the same code as all the others."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from treadle.config.port_args import PortArgs
+from treadle.config.server_args import ServerArgs
+from treadle.launch.front_end import front_end
+from treadle.launch.hooks import InitTokenizerManager
+from treadle.launch.threads import in_daemon_thread
+from treadle.server.service import Service, Transport
+from treadle.telemetry.logs import configure_logging
+from treadle.text.generation import Observer
+from treadle.text.templates import TemplateManager
+from treadle.text.tokenizer_manager import TokenizerManager
+
+if TYPE_CHECKING:
+    from treadle.launch.child import Launcher
+
+_SECONDS_TO_SEND_ERRORS = 1.0
+
+
+class Worker:
+    """Its steps are `start`, `mark_warm`, `drain` and `stop`. A signal or a death skips ahead."""
+
+    def __init__(
+        self, tokenizer_manager: TokenizerManager, template_manager: TemplateManager
+    ) -> None:
+        self._manager = tokenizer_manager
+        self._service = Service(tokenizer_manager.server_args, tokenizer_manager, template_manager)
+        self._observers: list[Observer] = []
+        self._stack = AsyncExitStack()
+
+    async def start(self, scheduler_infos: list[dict[str, Any]]) -> None:
+        self._service.scheduler_infos += scheduler_infos
+        await self._stack.enter_async_context(self._lifespan())
+
+    async def mark_warm(self) -> None:
+        self._manager.observers += self._observers  # only now, so that warm-up is not counted
+        self._service.is_warm = True
+        gc.freeze()  # later collections skip all that was loaded, so they cannot stall a stream
+
+    async def drain(self) -> None:
+        await self._service.drain(self._service.server_args.drain_timeout)
+
+    async def stop(self, reason: str) -> None:
+        self._manager.fail_all(reason, final=True)
+        await self._service.drain(_SECONDS_TO_SEND_ERRORS)
+        await self._stack.aclose()
+        self._manager.close()
+
+    @asynccontextmanager
+    async def _lifespan(self) -> AsyncIterator[None]:
+        """Tracing, metrics and the transports with their keys, for any number of workers."""
+        args = self._service.server_args
+        async with front_end(self._manager) as self._observers, AsyncExitStack() as listening:
+            if args.enable_metrics:
+                from treadle.telemetry.metrics import Metrics
+
+                folder = self._manager.port_args.directory
+                self._service.metrics = Metrics(folder, args.metrics_prefix, args.model_name)
+                self._observers.append(self._service.metrics)
+            for transport in _transports(self._service):
+                await transport.start()
+                listening.push_async_callback(transport.stop)
+            yield
+
+
+def import_transports(server_args: ServerArgs) -> None:
+    """These imports take most of a worker's start, so they are done while the weights load."""
+    if server_args.grpc_mode:
+        importlib.import_module("treadle.server.grpc.transport")
+    if not server_args.grpc_mode or server_args.enable_metrics:
+        importlib.import_module("treadle.server.http_transport")
+
+
+def run_worker(
+    init_tokenizer_manager_func: InitTokenizerManager,
+    server_args: ServerArgs,
+    port_args: PortArgs,
+    launcher: Launcher,
+) -> None:
+    """The life of every worker but the first."""
+    configure_logging(server_args.log_level)
+    import_transports(server_args)
+    managers = init_tokenizer_manager_func(server_args, port_args)
+    uvloop.run(_obey(Worker(*managers), launcher))
+
+
+async def _obey(worker: Worker, launcher: Launcher) -> None:
+    """Answer each command once: when it is done, or when the next one cuts it short."""
+    command = in_daemon_thread(launcher.receive)
+    while True:
+        method, arguments = await command
+        command = in_daemon_thread(launcher.receive)
+        step = asyncio.create_task(getattr(worker, method)(*arguments))
+        await asyncio.wait([step, command], return_when=asyncio.FIRST_COMPLETED)
+        if not step.cancel():
+            step.result()
+        launcher.pipe_writer.send({"status": "done"})
+
+
+def _transports(service: Service) -> list[Transport]:
+    args = service.server_args
+    transports: list[Transport] = []
+    if args.grpc_mode:
+        from treadle.server.grpc.transport import GrpcTransport
+
+        transports.append(GrpcTransport(service))
+    if http_port := args.metrics_port if args.grpc_mode else args.port:
+        from treadle.server.http_transport import HttpTransport
+
+        transports.append(HttpTransport(service, http_port))
+    return transports

@@ -1,0 +1,51 @@
+"""The routes that load balancers and Prometheus call."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from treadle.errors import RequestError, UnavailableError
+from treadle.launch.front_end import stuck_message
+from treadle.messages import Load
+from treadle.server.service import Service
+from treadle.text.operations import get_load
+
+_SECONDS_FOR_GAUGES = 5  # half of Prometheus's default time limit
+
+router = APIRouter()
+
+
+@router.get("/health")
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> Response:
+    """200 while steps finish, however long the queue is. Else 503 with the reason."""
+    service: Service = request.app.state.service
+    if problem := await service.health_problem():
+        raise UnavailableError(problem)
+    return Response()
+
+
+@router.get("/health_generate")
+async def health_generate(request: Request) -> Response:
+    """Like `/health`, but it waits for a probe to pass through the scheduler and back."""
+    service: Service = request.app.state.service
+    await health(request)
+    if not await _probe(service, service.health_timeout):
+        raise UnavailableError(stuck_message(service.health_timeout))
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service: Service = request.app.state.service
+    if not service.metrics:
+        raise RequestError("start the server with --enable-metrics to get metrics", status=404)
+    load = await _probe(service, min(service.health_timeout, _SECONDS_FOR_GAUGES))
+    return Response(service.metrics.render(load), media_type="text/plain; version=0.0.4")
+
+
+async def _probe(service: Service, timeout: float) -> Load | None:
+    try:
+        return await asyncio.wait_for(get_load(service.tokenizer_manager), timeout)
+    except (TimeoutError, UnavailableError):
+        return None

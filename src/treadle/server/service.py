@@ -1,0 +1,80 @@
+"""What a tokenizer worker offers to its transports, and what it asks of them."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+from treadle.config.server_args import ServerArgs
+from treadle.errors import UnavailableError
+from treadle.launch.front_end import stuck_message
+from treadle.server.keys import Keys
+from treadle.text.templates import TemplateManager
+from treadle.text.tokenizer_manager import TokenizerManager
+
+if TYPE_CHECKING:
+    from treadle.telemetry.metrics import Metrics
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class Transport(Protocol):
+    """A wire protocol on a port. It is built from a `Service`, in the worker's event loop."""
+
+    async def start(self) -> None:
+        """Return once it listens. With several workers, each binds the port with SO_REUSEPORT."""
+
+    async def stop(self) -> None:
+        """Close the port and every connection. Open calls have had their chance by now."""
+
+
+class Service:
+    """One worker's managers, keys, health and count of open calls."""
+
+    def __init__(
+        self,
+        server_args: ServerArgs,
+        tokenizer_manager: TokenizerManager,
+        template_manager: TemplateManager,
+    ) -> None:
+        self.server_args = server_args
+        self.tokenizer_manager = tokenizer_manager
+        self.template_manager = template_manager
+        self.scheduler_infos: list[dict[str, Any]] = []
+        self.keys = Keys(server_args.api_key, server_args.admin_api_key)
+        self.health_timeout = min(server_args.health_timeout, server_args.watchdog_timeout)
+        self.metrics: Metrics | None = None
+        self.is_warm = False
+        self.is_draining = False
+        self._open_calls = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    async def health_problem(self) -> str | None:
+        """Why no traffic should come here, or None. It does not wait for a step to end."""
+        if self.is_draining or self.tokenizer_manager.has_failed:
+            return SHUTTING_DOWN
+        if not self.is_warm:
+            return "the server is warming up"
+        timeout = self.health_timeout
+        return None if self.tokenizer_manager.check_health(timeout) else stuck_message(timeout)
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Count a call as open, so that a drain waits for it, or refuse it during one."""
+        if self.is_draining:
+            raise UnavailableError(SHUTTING_DOWN)
+        self._open_calls += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._open_calls -= 1
+            if not self._open_calls:
+                self._idle.set()
+
+    async def drain(self, timeout: float) -> None:
+        """Refuse new calls, and wait up to `timeout` seconds for the open ones."""
+        self.is_draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), timeout)

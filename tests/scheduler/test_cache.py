@@ -83,6 +83,26 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end(make_rig):
     assert (rig["used?"].cached_tokens, rig["old?"].cached_tokens) == (64, 16)
 
 
+def test_lpm_forgets_a_prefix_that_is_evicted_while_its_request_waits(make_rig):
+    rig, prefix = make_rig(10, max_running_requests=1, schedule_policy="lpm"), text(96)
+    rig.run(request("warm", prefix, 1))
+    rig.run(
+        request("evicts", text(159), 1, priority=1),
+        request("cold", text(100)),
+        request("was warm", prefix + text(4)),
+    )
+    assert rig.start_order() == ["warm", "evicts", "cold", "was warm"]
+
+
+def test_a_prompt_in_flight_keeps_its_pages_while_another_publishes_the_same(make_rig):
+    rig, prompt = make_rig(runner=FakeRunner(256, max_steps_in_flight=2)), text(40)
+    rig.submit(request("scored", prompt, logprobs=LogprobOptions(prompt_start=1)))
+    rig.turn()
+    rig.run(request("plain", prompt))
+    assert rig.computed("plain") == rig.computed("scored") == 43
+    assert rig["plain"].token_ids == continuation(prompt, 4)
+
+
 def test_freed_pages_are_used_before_untouched_ones(make_rig):
     rig = make_rig(disable_radix_cache=True)
     for i in range(20):

@@ -142,7 +142,8 @@ class Batcher:
         self._queue.take(sequence)
         self.starts += 1
         self._cache.reuse(sequence)
-        self._cache.grow(sequence, len(sequence.token_ids))
+        has_pages = self._cache.grow(sequence, len(sequence.token_ids))
+        assert has_pages, "a request started that does not fit"
         self.running[sequence] = self._prefilling[sequence] = None
         sequence.stats.started_at = sequence.stats.started_at or time.time()
 

@@ -1,5 +1,7 @@
 """What the scheduler tells the detokenizer, gathered into one message per step."""
 
+import time
+
 from treadle.ipc import Sender
 from treadle.messages import ControlReply, Finish, Opened, Output, StepOutput, TokenizedRequest
 from treadle.scheduler.sequence import Sequence
@@ -40,6 +42,7 @@ class Outbox:
             self.report(sequence)
 
     def report(self, sequence: Sequence, finish: Finish | None = None) -> None:
+        sequence.stats.reported_at = time.time()
         output = Output(
             key=sequence.request.key,
             token_ids=sequence.token_ids[sequence.sent :],

@@ -32,6 +32,12 @@ class Sequence:
     def prompt_tokens(self) -> int:
         return len(self.request.input_ids)
 
+    @property
+    def unscored_prompt_ids(self) -> list[int]:
+        """The token at `logprob_start_len`, if any. SGLang lists it first, with no logprob."""
+        start = int(self.input.logprob_start_len)
+        return self.request.input_ids[start : start + 1 or None]
+
     def record(self, output: Output, now: float) -> None:
         if output.token_ids:
             self.completion_tokens += len(output.token_ids)

@@ -12,10 +12,13 @@ from treadle.messages import Grammar
 from treadle.text import limits
 from treadle.text.fields import Fields
 from treadle.text.inputs import GenerateInput
+from treadle.text.parsers.lark import LarkBuilder
 from treadle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+_Answer = tuple[str, str]  # a key of `GRAMMAR_KEYS` and its text
 
 GRAMMAR_KEYS = ("json_schema", "regex", "ebnf", "lark", "structural_tag")
 # Unbounded, a model can fill its whole reply with white space. This allows deep indentation.
@@ -38,37 +41,52 @@ class GrammarCompiler:
     async def compile(self, request: GenerateInput) -> Grammar | None:
         params = Fields(request.sampling_params, request.field_names)
         keys = [key for key in GRAMMAR_KEYS if params.get(key) is not None]
-        after = params.string("grammar_after", "", limits.MAX_STOP_CHARS)
-        if not keys:
-            if after:
-                raise params.error("grammar_after", f"needs one of {', '.join(GRAMMAR_KEYS)}")
-            return None
         if len(keys) > 1:
             raise params.error(keys[1], f"cannot be used together with {params.name(keys[0])}")
-        [key] = keys
-        text = _as_text(params, key)
-        work = self._threads.submit(self._cached_compile, key, text, after)
+        frame = request.grammar_frame
+        if after := params.string("grammar_after", "", limits.MAX_STOP_CHARS):
+            if not keys:
+                raise params.error("grammar_after", f"needs one of {', '.join(GRAMMAR_KEYS)}")
+            frame = self._frame_after(after)
+        answer = (keys[0], _as_text(params, keys[0])) if keys else None
+        if not frame:
+            return await self._checked(params, keys[0], answer, None) if answer else None
+        if len(frame) > limits.MAX_GRAMMAR_CHARS:
+            problem = f"needs a grammar of more than {limits.MAX_GRAMMAR_CHARS} characters"
+            raise params.error("grammar_frame", problem)
+        if answer:  # alone first, so that a fault is laid at the right field
+            await self._checked(params, keys[0], answer, None)
+        return await self._checked(
+            params, "grammar_after" if after else "grammar_frame", answer, frame
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _checked(
+        self, params: Fields, field: str, answer: _Answer | None, frame: str | None
+    ) -> Grammar:
+        work = self._threads.submit(self._cached_compile, answer, frame)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(work), limits.MAX_GRAMMAR_SECONDS)
         except TimeoutError:
             problem = f"takes more than {limits.MAX_GRAMMAR_SECONDS:g} s to compile"
         except (ValueError, RecursionError) as error:
             problem = f"is not valid: {' '.join(str(error).split())[:400]}"
-        raise params.error(key, problem)
+        raise params.error(field, problem)
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _compile(self, key: str, text: str, after: str) -> Grammar:
+    def _compile(self, answer: _Answer | None, frame: str | None) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammars = self._translate(key, text)
-        if after:
-            grammars[0]["name"] = "constrained"
-            grammars.insert(0, {"lark_grammar": self._free_text_through(after)})
+        grammars = [{"lark_grammar": frame}] if frame else []
+        if answer:
+            first, *others = self._translate(*answer)
+            grammars += [first | {"name": "answer"}, *others]
         source = json.dumps({"grammars": grammars})
         # The tokenizer is large and slow to load, and only a doubtful token name needs it.
-        doubtful = key in ("lark", "ebnf") and self._may_name_unknown_token(text)
+        doubtful = (
+            answer and answer[0] in ("lark", "ebnf") and self._may_name_unknown_token(answer[1])
+        )
         is_error, messages = LLMatcher.validate_grammar_with_warnings(
             source,
             self._grammar_tokenizer if doubtful else None,
@@ -91,17 +109,10 @@ class GrammarCompiler:
             source = grammar_from("regex" if key == "regex" else "ebnf", text)
         return json.loads(source)["grammars"] if source[0] == "{" else [{"lark_grammar": source}]
 
-    def _free_text_through(self, marker: str) -> str:
-        """The marker may come as text, or as a token of its own that no text rule matches."""
-        endings = ["spelled"]
-        if (token_id := self._tokenizer.added_tokens.get(marker)) is not None:
-            endings.append(f"TEXT <[{token_id}]>")
-        return (
-            f"start: ({' | '.join(endings)}) GAP? @constrained\n"
-            f"spelled[lazy]: TEXT {json.dumps(marker, ensure_ascii=False)}\n"
-            "TEXT: /(?s:.*)/\n"
-            r"GAP: /\n{1,2}/"
-        )
+    def _frame_after(self, marker: str) -> str:
+        token_id = self._tokenizer.added_tokens.get(marker)
+        lark = LarkBuilder({} if token_id is None else {marker: token_id})
+        return lark.grammar(rf"{lark.anything_through(marker)} /\n{{0,2}}/ @answer")
 
     def _structural_tag(self, spec: Any) -> str:
         from llguidance import StructTag
@@ -127,9 +138,9 @@ class GrammarCompiler:
     def _may_name_unknown_token(self, text: str) -> bool:
         for name in _TOKEN_REFERENCE.findall(text):
             by_id = re.fullmatch(r"<\[(\d{1,9})\]>", name)
-            if not (by_id and int(by_id[1]) < self._vocab_size):
-                if name not in self._tokenizer.added_tokens:
-                    return True
+            is_known_id = by_id and int(by_id[1]) < self._vocab_size
+            if not is_known_id and name not in self._tokenizer.added_tokens:
+                return True
         return False
 
     @cached_property

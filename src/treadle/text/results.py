@@ -178,10 +178,8 @@ class _ResultBuilder:
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta}
 
     def _start_logprobs(self) -> None:
-        """The first prompt position that is reported has its token, but no logprob."""
-        request, start = self._sequence.request, self._sequence.input.logprob_start_len
+        request, first = self._sequence.request, self._sequence.unscored_prompt_ids
         assert request.logprobs
-        first = request.input_ids[start:][:1]
         self._logprobs["input_token_logprobs"] = [self._entry(i, None) for i in first]
         self._logprobs["output_token_logprobs"] = []
         wanted = {"top": request.logprobs.top, "token_ids": request.logprobs.token_ids}

@@ -76,7 +76,7 @@ class TokenizerManager:
         self._serials = itertools.count(1)
         self._open: dict[str, tuple[Generation, int]] = {}
         self._calls: dict[int, asyncio.Future[ControlReply]] = {}
-        self._failure: str | None = None
+        self.engine_failure: str | None = None
         self._is_closed = False
         self._probed_at: float | None = None  # set while a probe is out and nothing has arrived
 
@@ -129,17 +129,13 @@ class TokenizerManager:
         finally:
             del self._calls[call.call_id]
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
     def check_health(self, timeout: float) -> bool:
         """Say at once whether the engine lives, and keep a probe on its way through it.
 
         The scheduler answers between steps, so a busy engine passes. One that has sent nothing
         for `timeout` seconds since a probe is stuck. Call it on the event loop, now and then.
         """
-        if self.has_failed:
+        if self.engine_failure:
             return False
         self._listen()
         self._receive()
@@ -151,7 +147,7 @@ class TokenizerManager:
     def fail_all(self, reason: str, *, final: bool = False) -> None:
         """End every open request and call with `UnavailableError`. If `final`, later ones too."""
         if final:
-            self._failure = self._failure or reason
+            self.engine_failure = self.engine_failure or reason
         self._cancel(list(self._open), Finish("abort", message=reason, status=503))
         for reply in self._calls.values():
             if not reply.done():
@@ -159,7 +155,7 @@ class TokenizerManager:
 
     def fail_from_thread(self, reason: str) -> None:
         """A final `fail_all` that any thread may call."""
-        self._failure = self._failure or reason
+        self.engine_failure = self.engine_failure or reason
         if self._loop:
             with suppress(RuntimeError):  # the loop is closed, so nobody waits
                 self._loop.call_soon_threadsafe(self.fail_all, reason)
@@ -182,8 +178,8 @@ class TokenizerManager:
         return [i for i in ids if i is not None and 0 <= i < self.model_config.vocab_size]
 
     def _check_accepting(self) -> None:
-        if self._failure is not None:
-            raise UnavailableError(self._failure)
+        if self.engine_failure is not None:
+            raise UnavailableError(self.engine_failure)
 
     async def _make_sequences(self, inputs: list[GenerateInput]) -> list[Sequence]:
         if not inputs:

@@ -5,9 +5,6 @@ from fastapi import APIRouter
 from treadle.server.native import generate, info, tokens
 from treadle.server.native.admin import router as admin_router
 
-router = APIRouter()
-router.include_router(generate.router)
-router.include_router(tokens.router)
-router.include_router(info.router)
+router = APIRouter(routes=[*generate.router.routes, *tokens.router.routes, *info.router.routes])
 
 __all__ = ["admin_router", "router"]

@@ -1,5 +1,7 @@
 """The routes that change the server. Each replies once its change holds for every worker."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
@@ -39,7 +41,7 @@ async def pause_generation(request: Request) -> Response:
     """Stop taking steps. New requests wait in the queue."""
     body = await http.read_json(request)
     http.note_ignored_fields(body.keys() - {"mode"})
-    mode = "abort" if body.get("mode") is None else body["mode"]
+    mode: Any = "abort" if body.get("mode") is None else body["mode"]
     if mode not in ("abort", "retract", "in_place"):
         raise Fields(body).must_be("mode", "abort, retract or in_place")
     await http.get_manager(request).control(Pause(mode=mode))

@@ -1,0 +1,1 @@
+"""SGLang's gRPC scheduler service. It needs the `grpc` extra."""

@@ -106,7 +106,7 @@ class ServerArgs:
     tool_call_parser: Literal[
         "auto", "none", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"
     ] = _chat("auto", "the model's tool-call format; auto reads it from the chat template")
-    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3"] = _chat(
+    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3", "mistral"] = _chat(
         "auto", "the model's reasoning format; auto reads it from the chat template"
     )
 

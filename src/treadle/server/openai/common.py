@@ -1,0 +1,94 @@
+"""What OpenAI's routes have in common."""
+
+import secrets
+import time
+from typing import Any
+
+from fastapi import Request
+
+from treadle.messages import TokenLogprob
+from treadle.server import http
+from treadle.server.chat_body import Body, read_input, set_schema
+from treadle.text.generation import Generation
+from treadle.text.inputs import GenerateInput
+from treadle.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+def model_name(request: Request) -> str:
+    return http.get_manager(request).server_args.model_name
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def envelope(request: Request, kind: str, reply_id: str) -> Json:
+    return {
+        "id": reply_id,
+        "object": kind,
+        "created": int(time.time()),
+        "model": model_name(request),
+    }
+
+
+def read_settings(body: Body, prompt_key: str) -> GenerateInput:
+    """The fields that completions and chat share."""
+    limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
+    body.skip("max_tokens")
+    renamed = {"max_new_tokens": limit, "min_new_tokens": "min_tokens", "n": "n", "stop": "stop"}
+    request = read_input(body, prompt_key, renamed)
+    response_format = body.child("response_format")
+    kinds = ("text", "json_object", "json_schema", "structural_tag")
+    kind = response_format.choice("type", kinds, None if response_format.values else "text")
+    if kind == "json_object":
+        set_schema(
+            request, body, "response_format", response_format.get("schema") or {"type": "object"}
+        )
+    elif kind == "json_schema":
+        spec = response_format.child("json_schema")
+        spec.skip("name", "strict")  # every schema is enforced
+        set_schema(request, spec, "schema", spec.get("schema"))
+    elif kind == "structural_tag":
+        keys = ("structures", "triggers")
+        request.sampling_params[kind] = {key: response_format.get(key) for key in keys}
+        request.field_names[kind] = "response_format"
+    return request
+
+
+def wants_stream_usage(request: Request, body: Body) -> bool:
+    is_asked = body.child("stream_options").boolean("include_usage")
+    return is_asked or http.get_manager(request).server_args.force_stream_usage
+
+
+def usage(generation: Generation) -> Json:
+    """A prompt counts once, however many replies it has."""
+    prompts = {id(s.request.input_ids): s for s in reversed(generation.sequences)}.values()
+    prompt_tokens = sum(sequence.prompt_tokens for sequence in prompts)
+    completion_tokens = sum(sequence.completion_tokens for sequence in generation.sequences)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
+    }
+
+
+def token_label(data: bytes) -> str:
+    """A part of a character is spelled as OpenAI does, so that no two tokens look alike."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def logprob_entries(tokenizer: Tokenizer, positions: list[TokenLogprob]) -> list[Json]:
+    def entry(token_id: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token_id)
+        return {"token": token_label(data), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        entry(at.token_id, at.logprob) | {"top_logprobs": [entry(*pair) for pair in at.top]}
+        for at in positions
+    ]

@@ -1,0 +1,172 @@
+"""`/v1/responses`, without stored state."""
+
+import itertools
+import time
+from collections.abc import AsyncGenerator, Iterator
+
+from fastapi import Request, Response
+
+from treadle.errors import RequestError
+from treadle.server import http
+from treadle.server.chat_body import read_body, run_chat
+from treadle.server.openai import common
+from treadle.server.openai.common import Json
+from treadle.server.openai.responses_request import DeclaredTool, ResponsesCall
+from treadle.text.chat import Block, ChatGeneration, Event
+from treadle.text.conversation import read_arguments
+
+_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+_TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
+
+
+async def create_response(request: Request) -> Response:
+    call = await read_body(request, ResponsesCall)
+    started = await run_chat(request, call.chat, call.settings)
+    writer = _ResponseWriter(call, started, common.model_name(request))
+    if call.settings.stream:
+        return http.EventStream(started.generation, writer.events(), writer.failure)
+    return http.json_response(await writer.finished())
+
+
+class _ResponseWriter:
+    """Each block of the reply is one output item."""
+
+    def __init__(self, call: ResponsesCall, started: ChatGeneration, model: str) -> None:
+        self._call = call
+        self._started = started
+        [self._reply] = started.replies
+        self._sequence_numbers = itertools.count()
+        self._response: Json = call.echo | {
+            "id": call.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "store": False,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    async def finished(self) -> Json:
+        [sequence] = self._started.generation.sequences
+        is_cut = self._reply.ending == "length"
+        return self._response | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(block, is_done=True) for block in self._reply.blocks],
+            "usage": {
+                "input_tokens": sequence.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": sequence.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": sequence.completion_tokens,
+                "output_tokens_details": {
+                    "reasoning_tokens": await self._started.reasoning_tokens()
+                },
+                "total_tokens": sequence.prompt_tokens + sequence.completion_tokens,
+            },
+        }
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+        async for _, events, _ in self._started.updates():
+            yield b"".join(chunk for event in events for chunk in self._translate(event))
+        response = await self.finished()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: RequestError) -> bytes:
+        problem = {"code": "server_error", "message": error.message}
+        return self._event(
+            "failed", response=self._response | {"status": "failed", "error": problem}
+        )
+
+    def _event(self, name: str, **fields: object) -> bytes:
+        kind = f"response.{name}"
+        return http.sse(
+            {"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind
+        )
+
+    def _translate(self, event: Event) -> Iterator[bytes]:
+        block = event.block
+        if event.type == "start":
+            item = self._item(block, is_done=False)
+            yield self._event("output_item.added", output_index=block.number, item=item)
+        place = {"item_id": _item_id(block), "output_index": block.number}
+        translate = self._call_events if block.kind == "call" else self._text_events
+        yield from translate(event, place)
+        if event.type == "stop":
+            item = self._item(block, is_done=True)
+            yield self._event("output_item.done", output_index=block.number, item=item)
+
+    def _text_events(self, event: Event, place: Json) -> Iterator[bytes]:
+        block, kind = event.block, _TEXT_TYPES[event.block.kind]
+        place["content_index"] = 0
+        if event.type == "start":
+            yield self._event("content_part.added", **place, part=self._part(block, is_done=False))
+        elif event.type == "delta":
+            yield self._event(f"{kind}.delta", **place, delta=event.text, logprobs=[])
+        else:
+            part = self._part(block, is_done=True)
+            logprobs = part.get("logprobs", [])
+            yield self._event(f"{kind}.done", **place, text=block.text, logprobs=logprobs)
+            yield self._event("content_part.done", **place, part=part)
+
+    def _call_events(self, event: Event, place: Json) -> Iterator[bytes]:
+        block = event.block
+        if self._declared(block).is_custom:
+            if event.type == "stop":  # its text is inside JSON, so it goes out in one piece
+                text = _custom_input(block)
+                yield self._event("custom_tool_call_input.delta", **place, delta=text)
+                yield self._event("custom_tool_call_input.done", **place, input=text)
+        elif event.type == "delta":
+            yield self._event("function_call_arguments.delta", **place, delta=event.text)
+        elif event.type == "stop":
+            yield self._event("function_call_arguments.done", **place, arguments=block.text)
+
+    def _item(self, block: Block, *, is_done: bool) -> Json:
+        status = "in_progress" if not is_done else "incomplete" if block.is_cut else "completed"
+        item = {"id": _item_id(block), "status": status}
+        if block.kind == "call":
+            return item | self._call_item(block, is_done)
+        content = [self._part(block, is_done=True)] if is_done else []
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        return item | {"type": "message", "role": "assistant", "content": content}
+
+    def _call_item(self, block: Block, is_done: bool) -> Json:
+        tool = self._declared(block)
+        item = {"call_id": f"call_{block.id}", "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.is_custom:
+            return item | {
+                "type": "custom_tool_call",
+                "input": _custom_input(block) if is_done else "",
+            }
+        return item | {"type": "function_call", "arguments": block.text if is_done else ""}
+
+    def _part(self, block: Block, *, is_done: bool) -> Json:
+        part: Json = {"type": _TEXT_TYPES[block.kind], "text": block.text if is_done else ""}
+        if block.kind == "content":
+            # Tokens do not end where blocks do, so the text that ends the reply has them all.
+            has_all = is_done and block is self._reply.blocks[-1]
+            logprobs = self._reply.logprobs if has_all else []
+            part["annotations"] = []
+            part["logprobs"] = common.logprob_entries(self._started.tokenizer, logprobs)
+        return part
+
+    def _declared(self, call: Block) -> DeclaredTool:
+        return self._call.declared.get(call.name) or DeclaredTool(call.name)
+
+
+def _item_id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _custom_input(call: Block) -> str:
+    text = read_arguments(call.text).get("input", "")
+    return text if isinstance(text, str) else call.text

@@ -1,0 +1,91 @@
+"""The one chat request that every chat API translates to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the model may call. Templates print `definition` as the client wrote it."""
+
+    definition: dict[str, Any]  # name, description, parameters
+    strict: bool = False
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.definition.get("parameters") or {}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made in an earlier turn."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class Message:
+    role: Role
+    content: str = ""
+    name: str | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_id: str = ""
+
+    def add_text(self, text: str) -> None:
+        """Add a part of the content, on a line of its own."""
+        self.content += f"\n{text}" if self.content and text else text
+
+
+@dataclass(kw_only=True)
+class Chat:
+    """A conversation, and what its next reply may be."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    allowed_tools: list[str] | None = None  # the names that may be called; None is all of them
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # Template variables that stand for an API's own fields. A template may refuse their values.
+    template_hints: dict[str, Any] = field(default_factory=dict)
+    separate_reasoning: bool = True
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        """The tools that the prompt describes."""
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        allowed = self.allowed_tools
+        return [tool for tool in self.offered_tools if allowed is None or tool.name in allowed]
+
+    def force_call(self, name: str) -> None:
+        """Make the reply exactly one call of this tool."""
+        self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", [name], False
+
+    def hint_effort(self, effort: str | None) -> None:
+        if effort:
+            self.template_hints |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """Read a call's arguments. Of a call that was cut off, keep those that are whole."""
+    try:
+        value = from_json(text, allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

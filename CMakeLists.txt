@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18)
+project(treadle LANGUAGES CXX)
+
+option(TREADLE_KERNEL_TEST "Build the kernel test program instead of the Python module" OFF)
+option(TREADLE_SIMDE "Emulate AVX-512 with SIMDe, for the kernel tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+# Results must not depend on which multiplications the compiler chooses to fuse.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wno-psabi)
+
+find_package(Threads REQUIRED)
+add_library(runtime STATIC
+    csrc/runtime/attention.cpp
+    csrc/runtime/cpu.cpp
+    csrc/runtime/matrix.cpp
+    csrc/runtime/program.cpp
+    csrc/runtime/sampler.cpp
+    csrc/runtime/thread_pool.cpp)
+target_link_libraries(runtime PUBLIC Threads::Threads)
+
+# The one kernel source, compiled over csrc/simd/<name>.h with the flags that follow.
+function(add_kernels name)
+    add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+    target_compile_definitions(kernels_${name} PRIVATE TREADLE_ISA=${name})
+    target_compile_options(kernels_${name} PRIVATE ${ARGN})
+    target_sources(runtime PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(portable)
+if(TREADLE_SIMDE)
+    add_compile_definitions(TREADLE_SIMDE)
+    add_kernels(avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_kernels(avx2 -march=haswell)
+    add_kernels(avx512 -march=cascadelake)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(TREADLE_KERNEL_TEST)
+    add_executable(kernel_test csrc/tests/kernel_test.cpp)
+    target_link_libraries(kernel_test PRIVATE runtime)
+else()
+    find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+    find_package(nanobind CONFIG REQUIRED)
+    nanobind_add_module(_native csrc/bindings.cpp)
+    target_link_libraries(_native PRIVATE runtime)
+    install(TARGETS _native LIBRARY DESTINATION treadle/backends/cpu)
+endif()

@@ -1,0 +1,87 @@
+// Arithmetic that is the same on every instruction set.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace {
+
+using namespace treadle;
+
+constexpr float kInfinity = __builtin_inff();
+// Adding this rounds a small float to a whole number, which the low bits then hold.
+constexpr float kRounder = 0x1.8p23f;
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+// Calls `body` with `count`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+INLINE void with_constant(int count, Body body) {
+    if (count == Most) return body(Count<Most>{});
+    if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+}
+
+// Lane i of the result is lane i ^ Distance of x.
+template <int Distance, class Vector>
+INLINE Vector swap_lanes(Vector x) {
+    Vector swapped;
+#ifdef __clang__
+    UNROLL for (unsigned i = 0; i < sizeof x / 4; i++) swapped[i] = x[i ^ Distance];
+#else
+    decltype(x < x) order = {};
+    UNROLL for (unsigned i = 0; i < sizeof x / 4; i++) order[i] = i ^ Distance;
+    swapped = __builtin_shuffle(x, order);
+#endif
+    return swapped;
+}
+
+template <class Vector, int Distance = sizeof(Vector) / 8>
+INLINE auto sum_lanes(Vector x) {
+    if constexpr (Distance == 0) return x[0];
+    else return sum_lanes<Vector, Distance / 2>(x + swap_lanes<Distance>(x));
+}
+
+template <class Vector, int Distance = sizeof(Vector) / 8>
+INLINE auto largest_lane(Vector x) {
+    if constexpr (Distance == 0) return x[0];
+    else return largest_lane<Vector, Distance / 2>(larger(x, swap_lanes<Distance>(x)));
+}
+
+// Calls `body(offset, count)` for each vector of a row. Only the last count can be short.
+template <class Body>
+INLINE void for_each_vector(int width, Body body) {
+    int offset = 0;
+    for (; offset + kLanes <= width; offset += kLanes) body(offset, kLanes);
+    if (offset < width) body(offset, width - offset);
+}
+
+INLINE Floats load_first(const float* source, int count, float rest = 0) {
+    if (count == kLanes) return load(source);
+    Floats x = splat(rest);
+    std::memcpy(&x, source, count * sizeof(float));
+    return x;
+}
+
+INLINE void store_first(float* target, int count, Floats x) {
+    std::memcpy(target, &x, count * sizeof(float));
+}
+
+// e^x to about 2 units in the last place. Tiny results are 0, which keeps slow denormals out.
+INLINE Floats exponential(Floats x) {
+    const Floats bounded = smaller(splat(88.f), x);
+    const Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
+    const Floats power = shifted - kRounder;
+    Floats rest = multiply_add(power, splat(-0.693145752f), bounded);
+    rest = multiply_add(power, splat(-1.42860677e-6f), rest);
+    Floats series = splat(1.f / 720);
+    constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+    UNROLL for (float term : kTerms) series = multiply_add(series, rest, splat(term));
+    const Floats result = series * Floats((Words(shifted) + 127) << 23);
+    return x < -60.f ? Floats{} : result;
+}
+
+INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
+
+}  // namespace

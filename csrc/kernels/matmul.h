@@ -1,0 +1,176 @@
+// One panel of weights times every row of activations, a tile of rows at a time.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace {
+
+constexpr int kLineBytes = 64;
+constexpr int kPrefetchDistance = 2048;
+
+// Fetches weights ahead of their use, a few lines at each turn of a tile's loop.
+struct Prefetcher {
+    uintptr_t next;
+    int lines;
+
+    // A lone tile reads just behind its prefetches. Several tiles share out the next panel.
+    Prefetcher(const uint8_t* panel, size_t panel_bytes, int turn_bytes, int tiles)
+        : next(uintptr_t(panel) + (tiles == 1 ? kPrefetchDistance : panel_bytes)),
+          lines(ceil_div(turn_bytes, kLineBytes * tiles)),
+          advance(ceil_div(turn_bytes, tiles)) {}
+
+    INLINE void turn() {
+        for (int i = 0; i < lines; i++) {
+            __builtin_prefetch(reinterpret_cast<const void*>(next + i * kLineBytes), 0, 3);
+        }
+        next += advance;
+    }
+
+    int advance;
+};
+
+template <int Rows>
+INLINE void write_tile(const Product& product, int panel, int first_row, Floats (&sums)[Rows][2]) {
+    UNROLL for (int row = 0; row < Rows; row++) {
+        Floats left = sums[row][0], right = sums[row][1];
+        if (product.bias) {
+            left += load(product.bias + panel * kPanelWidth);
+            right += load(product.bias + panel * kPanelWidth + kLanes);
+        }
+        float* output = product.output + (first_row + row) * product.output_stride;
+        if (product.gated) {
+            store(output + panel * kLanes, silu(left) * right);
+        } else {
+            store(output + panel * kPanelWidth, left);
+            store(output + panel * kPanelWidth + kLanes, right);
+        }
+    }
+}
+
+constexpr int kStepsPerTurn = 16;
+
+template <class Layout, int Rows>
+__attribute__((noinline)) void float_tile(const Product& product, int panel, int first_row,
+                                          const uint8_t* step, Prefetcher& shared) {
+    Prefetcher prefetcher = shared;
+    const size_t stride = product.input_stride;
+    const float* input = product.input + first_row * stride;
+    Floats sums[Rows][2] = {};
+    const auto take_step = [&]() __attribute__((always_inline)) {
+        const Floats left = Layout::read(step, 0), right = Layout::read(step, 1);
+        UNROLL for (int row = 0; row < Rows; row++) {
+            const Floats activation = splat(input[row * stride]);
+            sums[row][0] = multiply_add(left, activation, sums[row][0]);
+            sums[row][1] = multiply_add(right, activation, sums[row][1]);
+        }
+        input++, step += Layout::kStepBytes;
+    };
+    int remaining = product.weights.columns;
+    for (; remaining >= kStepsPerTurn; remaining -= kStepsPerTurn) {
+        prefetcher.turn();
+        UNROLL for (int i = 0; i < kStepsPerTurn; i++) take_step();
+    }
+    for (; remaining > 0; remaining--) take_step();
+    write_tile(product, panel, first_row, sums);
+    shared = prefetcher;
+}
+
+template <class Layout, int Rows>
+__attribute__((noinline)) void integer_tile(const Product& product, int panel, int first_row,
+                                            const uint8_t* record, Prefetcher& shared) {
+    constexpr int kRuns = kNarrowSums ? 2 : 1, kRunQuads = kQuads / kRuns;
+    Prefetcher prefetcher = shared;
+    const int groups = ceil_div(product.weights.columns, kGroupSize);
+    const QuantizedGroup* input = product.quantized + size_t(first_row) * groups;
+    Floats sums[Rows][2] = {};
+    for (int group = 0; group < groups; group++) {
+        prefetcher.turn();
+        Ints dots[Rows][2] = {};
+        UNROLL for (int run = 0; run < kRuns; run++) {
+            Ints partial[Rows][2];
+            UNROLL for (int row = 0; row < Rows; row++) {
+                partial[row][0] = partial[row][1] = splat(input[row].start[run]);
+            }
+            UNROLL for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; quad++) {
+                const Ints left = Layout::read(record, quad, 0);
+                const Ints right = Layout::read(record, quad, 1);
+                UNROLL for (int row = 0; row < Rows; row++) {
+                    const Ints activations = splat(input[row].quads[quad]);
+                    partial[row][0] = dot_quads(partial[row][0], left, activations);
+                    partial[row][1] = dot_quads(partial[row][1], right, activations);
+                }
+            }
+            UNROLL for (int row = 0; row < Rows; row++) {
+                dots[row][0] += widen_sums(partial[row][0]);
+                dots[row][1] += widen_sums(partial[row][1]);
+            }
+        }
+        UNROLL for (int side = 0; side < 2; side++) {
+            const Floats scales = BF16::read(record + Layout::kScalesAt, side);
+            UNROLL for (int row = 0; row < Rows; row++) {
+                const Floats dot = __builtin_convertvector(dots[row][side], Floats);
+                sums[row][side] = multiply_add(dot, scales * input[row].scale, sums[row][side]);
+            }
+        }
+        input += kQuantizedTileRows, record += Layout::kRecordBytes;
+    }
+    write_tile(product, panel, first_row, sums);
+    shared = prefetcher;
+}
+
+template <class Layout>
+void multiply_floats(const Product& product, int panel, const uint8_t* weights) {
+    const int tiles = ceil_div(product.rows, kFloatTileRows);
+    Prefetcher prefetcher(weights, product.weights.panel_bytes, kStepsPerTurn * Layout::kStepBytes,
+                          tiles);
+    // Tiles of even height, since one of a row or two would wait on its own sums.
+    for (int tile = 0, row = 0; tile < tiles; tile++) {
+        const int height = ceil_div(product.rows - row, tiles - tile);
+        with_constant<kFloatTileRows>(height, [&](auto rows) {
+            float_tile<Layout, rows.value>(product, panel, row, weights, prefetcher);
+        });
+        row += height;
+    }
+}
+
+template <class Layout, class Stored = Layout>
+void multiply_integers(const Product& product, int panel, const uint8_t* weights,
+                       const uint8_t* stored) {
+    Prefetcher prefetcher(stored, product.weights.panel_bytes, Stored::kRecordBytes,
+                          ceil_div(product.rows, kQuantizedTileRows));
+    for (int row = 0; row < product.rows; row += kQuantizedTileRows) {
+        const int height = smaller(kQuantizedTileRows, product.rows - row);
+        with_constant<kQuantizedTileRows>(height, [&](auto rows) {
+            integer_tile<Layout, rows.value>(product, panel, row, weights, prefetcher);
+        });
+    }
+}
+
+void expand_int4(const uint8_t* record, int groups, uint8_t* target) {
+    for (int group = 0; group < groups; group++) {
+        UNROLL for (int quad = 0; quad < kQuads; quad++) {
+            store(target + 2 * quad * kVectorBytes, Int4::read(record, quad, 0));
+            store(target + (2 * quad + 1) * kVectorBytes, Int4::read(record, quad, 1));
+        }
+        store(target + Int8::kScalesAt, load<Words>(record + Int4::kScalesAt));
+        record += Int4::kRecordBytes, target += Int8::kRecordBytes;
+    }
+}
+
+void multiply_panel(const Product& product, int panel, uint8_t* scratch) {
+    const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
+    switch (product.weights.format) {
+        case Format::f32: return multiply_floats<F32>(product, panel, weights);
+        case Format::f16: return multiply_floats<F16>(product, panel, weights);
+        case Format::bf16: return multiply_floats<BF16>(product, panel, weights);
+        case Format::int8: return multiply_integers<Int8>(product, panel, weights, weights);
+        case Format::int4:
+            if (product.rows <= 2 * kQuantizedTileRows) {
+                return multiply_integers<Int4>(product, panel, weights, weights);
+            }
+            expand_int4(weights, ceil_div(product.weights.columns, kGroupSize), scratch);
+            return multiply_integers<Int8, Int4>(product, panel, scratch, weights);
+    }
+}
+
+}  // namespace

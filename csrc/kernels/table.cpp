@@ -1,0 +1,33 @@
+// Compiled once per instruction set, with TREADLE_ISA naming its header in simd/.
+#define TEXT(x) #x
+#define EXPANDED_TEXT(x) TEXT(x)
+#include EXPANDED_TEXT(simd/TREADLE_ISA.h)
+
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/rows.h"
+
+namespace treadle::tables {
+
+extern const Kernels TREADLE_ISA = {
+    EXPANDED_TEXT(TREADLE_ISA),
+    kLanes,
+    kQuantizedTileRows,
+    panel_bytes,
+    widen,
+    pack_row,
+    unpack_row,
+    quantize_row,
+    multiply_panel,
+    add,
+    rms_norm,
+    rotate_head,
+    store_head,
+    attend_block,
+    merge_partials,
+    finish_attention,
+    argmax,
+    exponentiate,
+};
+
+}  // namespace treadle::tables

@@ -1,0 +1,68 @@
+// Shares one layer's attention out among the threads.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "runtime/batch.h"
+#include "runtime/cpu.h"
+#include "runtime/kv_cache.h"
+
+namespace treadle {
+
+struct AttentionLayer {
+    const KvCache& cache;
+    const KvCache::Layer& shape;
+    int query_heads;
+    float scale;
+    const Buffer& queries;
+    const Buffer& output;
+
+    int heads_per_kv() const { return query_heads / shape.heads; }
+};
+
+// Tokens that read the same pages form a team, whether they come from one prompt or from requests
+// with a common prefix, and read each block once. A task is a team and a KV head; when those are
+// too few for the threads, it is one block of them. Blocks are merged in order either way, so the
+// result does not depend on how the work was cut.
+class Attention {
+public:
+    explicit Attention(Cpu& cpu) : cpu_(cpu), workspaces_(cpu.pool.size()) {}
+
+    void run(const AttentionLayer& layer, const std::vector<Row>& rows);
+
+private:
+    struct Team {
+        const Row* rows;
+        int first, size, blocks;
+        size_t partials_at;  // within one head's share of `split_partials_`
+    };
+
+    struct Task {
+        const Team* team;
+        int head, block;
+    };
+
+    struct alignas(128) Workspace {
+        std::vector<const float*> queries;
+        std::vector<int> visible;
+        std::vector<float> totals, partials;
+    };
+
+    size_t form_teams(const AttentionLayer& layer, const std::vector<Row>& rows);
+    void run_whole(const AttentionLayer& layer);
+    void run_split(const AttentionLayer& layer, size_t floats_per_head);
+    void attend(const AttentionLayer& layer, Task task, Task next, Workspace& workspace,
+                float* partials) const;
+    void merge(const AttentionLayer& layer, Task task, const float* partials, float* totals) const;
+    void finish(const AttentionLayer& layer, Task task, const float* totals) const;
+
+    Cpu& cpu_;
+    std::vector<Workspace> workspaces_;
+    std::vector<Team> teams_;
+    std::vector<Task> tasks_;
+    std::vector<float> split_partials_;
+    std::vector<std::atomic<int>> blocks_done_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,50 @@
+// What one pass of a program works on.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/check.h"
+#include "runtime/memory.h"
+
+namespace treadle {
+
+// Consecutive positions of one request.
+struct Sequence {
+    std::vector<int> token_ids;
+    int start;
+    std::vector<int> pages;  // from position 0 on
+};
+
+// One token of a sequence.
+struct Row {
+    int token_id;
+    int position;
+    const int* pages;
+};
+
+// Activations: a row of floats per token. Kernels may write, but never read, a row's padding.
+class Buffer {
+public:
+    Buffer(int rows, int width) : rows(rows), width(width), stride(stride_for(width)) {
+        check(rows >= 1 && rows <= 1 << 16 && width >= 1 && width <= 1 << 24,
+              "a buffer's shape is out of range");
+        memory_ = map_memory(rows * stride * sizeof(float), false);
+    }
+
+    float* row(int index) const { return reinterpret_cast<float*>(memory_.get()) + index * stride; }
+
+    const int rows, width;
+    const size_t stride;
+
+private:
+    // Whole panels, and an odd number of cache lines so that rows fall into different cache sets.
+    static size_t stride_for(size_t width) {
+        return (width + 2 * kMaxLanes - 1) / (2 * kMaxLanes) * (2 * kMaxLanes) + kMaxLanes;
+    }
+
+    Memory memory_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,54 @@
+"""Cutting a step's chunks into batches that fit the back end's buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from treadle.runner.interface import Chunk
+
+
+@dataclass(slots=True)
+class Batch:
+    """One forward pass. Each wanted row has a target: its chunk, and the position it predicts."""
+
+    spans: list[tuple[list[int], int, list[int]]] = field(default_factory=list)
+    size: int = 0
+    wanted_rows: list[int] = field(default_factory=list)
+    targets: list[tuple[int, int]] = field(default_factory=list)
+
+
+def cut_into_batches(chunks: list[Chunk], max_rows: int) -> Iterator[Batch]:
+    """Batches are of even size, since a small last one would still read all the weights."""
+    total = sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks)
+    count = -(-total // max_rows)
+    batch_size = -(-total // max(count, 1))
+    batch = Batch()
+    for index, chunk in enumerate(chunks):
+        token_ids = chunk.token_ids[chunk.start : chunk.end] + chunk.draft
+        predicted = _predicted_positions(chunk)
+        start = chunk.start
+        while token_ids:
+            room = batch_size - batch.size
+            taken, token_ids = token_ids[:room], token_ids[room:]
+            for positions in predicted:
+                first, end = max(positions.start, start + 1), start + len(taken) + 1
+                for position in range(first, min(positions.stop, end)):
+                    batch.wanted_rows.append(batch.size + position - 1 - start)
+                    batch.targets.append((index, position))
+            batch.spans.append((taken, start, chunk.pages))
+            batch.size += len(taken)
+            start += len(taken)
+            if batch.size == batch_size:
+                yield batch
+                batch = Batch()
+    if batch.size:
+        yield batch
+
+
+def _predicted_positions(chunk: Chunk) -> list[range]:
+    """The prompt positions to score, then the positions to sample."""
+    predicted = []
+    if chunk.score_from is not None:
+        predicted.append(range(chunk.score_from, len(chunk.request.input_ids)))
+    if chunk.end == len(chunk.token_ids) and chunk.request.sampling.max_new_tokens:
+        predicted.append(range(chunk.end, chunk.end + len(chunk.draft) + 1))
+    return predicted

@@ -1,5 +1,6 @@
 """Real servers in processes of their own, on loopback."""
 
+import json
 import os
 import re
 import socket
@@ -7,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx2
@@ -16,6 +18,7 @@ import psutil
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY_LINE = "The server is fired up and ready to roll!"
 ROOT = Path(__file__).parent.parent
+RIGGED = (ROOT / "tests" / "rigged_server.py",)  # a `program`
 PATIENCE = 60  # seconds; generous, since a busy machine is no failure
 
 
@@ -60,7 +63,7 @@ class Server:
                 env=environment,
                 start_new_session=True,
             )
-        self.client = httpx2.Client(timeout=PATIENCE, trust_env=False)
+        self.client = httpx2.Client(timeout=PATIENCE, trust_env=False, verify=False)  # no TLS here
 
     def log(self):
         return self._log.read_text(errors="replace")
@@ -87,6 +90,14 @@ class Server:
 
     def post(self, path, json=None, **options):
         return self.client.post(path, json=json, **options)
+
+    def request_afresh(self, method, path, json=None, headers=None):
+        """On a new connection, so that any worker may get it."""
+        headers = {"connection": "close", **(headers or {})}
+        return self.client.request(method, path, json=json, headers=headers)
+
+    def wait_for_exit(self, timeout=PATIENCE):
+        return self.process.wait(timeout)
 
     def children(self):
         """By name: `scheduler`, `detokenizer`, `tokenizer worker 1` and so on."""
@@ -122,3 +133,27 @@ def serve(model, *flags, **options):
     with Server(model, *flags, **options) as server:
         server.wait_until_ready()
         yield server
+
+
+def generate_body(max_new_tokens=4, text="Once upon a time", **fields):
+    """For `/generate`: a reply of exactly this many tokens."""
+    params = {"max_new_tokens": max_new_tokens, "temperature": 0, "ignore_eos": True}
+    return {"text": text, "sampling_params": params, **fields}
+
+
+class OpenStream:
+    """A `/generate` stream on a connection of its own, which the scheduler has queued."""
+
+    def __init__(self, server, max_new_tokens, headers=None, **fields):
+        self._connection = HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+        body = json.dumps(generate_body(max_new_tokens, stream=True, **fields))
+        self._connection.request("POST", "/generate", body, headers or {})
+        self._reply = self._connection.getresponse()
+        assert self._reply.status == 200, self._reply.read()
+
+    def last_event(self):
+        """Read to the end, which must be a proper one."""
+        with closing(self._connection):
+            *_, last, done = self._reply.read().decode().strip().split("\n\n")
+        assert done == "data: [DONE]"
+        return json.loads(last.removeprefix("data: "))

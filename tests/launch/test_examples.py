@@ -1,0 +1,58 @@
+"""The examples, run as a user runs them."""
+
+import json
+
+from tests.servers import ROOT, Server, generate_body, serve
+
+
+def example(name):
+    return (ROOT / "examples" / f"{name}.py",)
+
+
+def test_fair_share_serves_tenants_by_weight_and_not_by_arrival(tiny_model):
+    flags = ("--tenant-weights", '{"paid": 3}', "--max-running-requests", 1)
+    with serve(tiny_model, *flags, program=example("fair_share")) as server:
+        # All arrive at the same moment, so their latencies give the order of service.
+        tenants = ["free"] * 6 + ["paid"] * 6
+        body = generate_body(text=["Hi"] * 12, cache_salt=tenants)
+        results = server.post("/generate", body).json()
+    latencies = [result["meta_info"]["e2e_latency"] for result in results]
+    order = [tenant for _, tenant in sorted(zip(latencies, tenants, strict=True))]
+    assert order[:8].count("paid") == 6
+    assert order[:4].count("free") == 1
+
+
+def test_fair_share_checks_its_flag(tiny_model):
+    flags = ("--tenant-weights", '{"paid": 0}')
+    with Server(tiny_model, *flags, program=example("fair_share")) as server:
+        assert server.wait_for_exit() == 2
+        assert server.log() == "error: --tenant-weights must all be above 0\n"
+
+
+def test_screening_covers_every_api_and_every_worker(tiny_model):
+    def statuses(text):
+        chat = {"model": "any", "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+        ids = server.post("/tokenize", {"prompt": text}).json()["tokens"]
+        calls = (
+            ("/generate", generate_body(text=text)),
+            ("/v1/completions", {"prompt": ids, "stream": True}),
+            ("/v1/chat/completions", chat),
+            ("/v1/messages", chat),
+            ("/v1/responses", {"input": text, "max_output_tokens": 16}),
+        )
+        return {server.request_afresh("POST", *call).status_code for call in calls * 3}
+
+    flags = ("--tokenizer-worker-num", 2)
+    with serve(tiny_model, *flags, program=example("screen_prompts")) as server:
+        assert statuses("What is a private key?") == {200}
+        assert statuses("Is -----BEGIN RSA PRIVATE KEY----- safe to share?") == {400}
+
+
+def test_redaction_hides_an_address_that_spans_tokens(tiny_model):
+    body = {"text": "Hi", "sampling_params": {"regex": r"Write to ada\.l@example\.org today"}}
+    with serve(tiny_model, program=example("redact_output")) as server:
+        assert server.post("/generate", body).json()["text"] == "Write to [address] today"
+        events = server.post("/generate", body | {"stream": True}).text.split("\n\n")[:-2]
+    texts = [json.loads(event.removeprefix("data: "))["text"] for event in events]
+    assert texts[-1] == "Write to [address] today"
+    assert all(texts[-1].startswith(text) for text in texts)

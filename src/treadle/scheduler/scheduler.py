@@ -305,12 +305,11 @@ def _failure(error: RequestError) -> Finish:
 def _load_runner(args: ServerArgs) -> Runner:
     from treadle.runner.model_runner import ModelRunner  # a fake runner needs no kernels
 
-    assert args.threads and args.context_length, "the arguments are not planned yet"
+    assert args.threads, "the arguments are not planned yet"
     return ModelRunner(
         model_path=args.model_path,
         revision=args.revision,
         quantization=args.quantization,
         threads=args.threads,
         num_pages=args.num_pages,
-        context_length=args.context_length,
     )

@@ -38,9 +38,9 @@ def _dispatch(argv: list[str]) -> int:
         status: int = importlib.import_module(f"treadle.cli.{command}").run(argv[1:])
         return status
     if command in ("--version", "-V"):
-        from importlib.metadata import version
+        from treadle.text.operations import treadle_version
 
-        print(f"treadle {version('treadle')}")
+        print(f"treadle {treadle_version()}")
     elif command in ("--help", "-h", "help"):
         print("usage: treadle COMMAND [flags]\n\ncommands:")
         for name, summary in COMMANDS.items():

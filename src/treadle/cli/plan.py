@@ -10,7 +10,7 @@ from treadle.config.model_config import load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.planner import Plan, make_plan
 from treadle.config.server_args import ServerArgs
-from treadle.errors import ModelError
+from treadle.errors import ConfigError, ModelError
 from treadle.models.registry import check_supported
 
 
@@ -45,7 +45,12 @@ def run(argv: list[str]) -> int:
     server_args = ServerArgs.from_cli_args(args)
     model = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
     memory = int(args.memory_gb * GIB) if args.memory_gb else machine.available_memory()
-    plan = make_plan(server_args, model, memory, args.num_prompts)
+    try:
+        plan = make_plan(server_args, model, memory, args.num_prompts)
+    except ConfigError as error:
+        if args.memory_gb or "memory" not in str(error):
+            raise
+        raise ConfigError(f"{error} (--memory-gb plans for another machine)") from None
     try:
         check_supported(model)
     except ModelError as error:  # its sizes are still worth knowing

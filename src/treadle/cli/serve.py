@@ -2,18 +2,19 @@
 
 from treadle.config.command_line import Parser
 from treadle.config.server_args import ServerArgs
+from treadle.server.launch import launch_server
 
 
-def run(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser(
         prog="treadle serve",
         usage="%(prog)s MODEL [flags]",
         description="Serve a model. Every flag also works with underscores.",
     )
     ServerArgs.add_cli_args(parser)
-    server_args = ServerArgs.from_cli_args(parser.parse(argv))
+    return parser
 
-    from treadle.server.launch import launch_server
 
-    launch_server(server_args)
+def run(argv: list[str]) -> int:
+    launch_server(ServerArgs.from_cli_args(build_parser().parse(argv)))
     return 0

@@ -53,9 +53,8 @@ def add_option(group: argparse._ActionsContainer, *names: str, **options: Any) -
     action = group.add_argument(*names, **options)
     underscored = ["--" + name[2:].replace("-", "_") for name in names if "-" in name[2:]]
     if underscored:
-        group.add_argument(
-            *underscored, **options | {"dest": action.dest, "help": argparse.SUPPRESS}
-        )
+        options.update(dest=action.dest, help=argparse.SUPPRESS)
+        group.add_argument(*underscored, **options)
 
 
 def number(kind: type[float], *, zero: bool = False) -> Callable[[str], float]:
@@ -119,6 +118,8 @@ def _metavar(flag: Flag) -> str:
 
 def _help(flag: Flag) -> str:
     text = flag.help
+    if text == argparse.SUPPRESS:
+        return text
     if flag.env:
         text += f" (or set {flag.env})"
     elif not flag.secret and all(flag.default is not plain for plain in (None, False, MISSING)):

@@ -19,6 +19,7 @@ from treadle.errors import ConfigError
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _TYPE_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "text"}
+_NUMBERS = {int: numbers.Integral, float: numbers.Real}  # numpy's too
 _LARGEST_INTEGER = 2**63 - 1  # what fits a message between processes
 
 
@@ -98,10 +99,8 @@ class Flag:
                 value = choice
         if self.type is str and isinstance(value, os.PathLike):
             value = os.fspath(value)
-        elif self.type is float and isinstance(value, numbers.Real) and type(value) is not bool:
-            value = float(value)  # numpy's numbers too
-        elif self.type is int and isinstance(value, numbers.Integral) and type(value) is not bool:
-            value = int(value)
+        elif not isinstance(value, bool) and isinstance(value, _NUMBERS.get(self.type, ())):
+            value = self.type(value)
         try:
             return msgspec.convert(value, self.type, dec_hook=_construct)
         except TypeError:

@@ -86,6 +86,9 @@ class ServerArgs:
         maximum=64,
         needs=["speculative_algorithm"],
     )
+    watchdog_timeout: float = _scheduling(
+        300.0, "open requests fail if a step takes this long", positive=True, **_seconds
+    )
 
     tp_size: int = _parallel(1, "tensor-parallel ranks", aliases=["--tp", "--tensor-parallel-size"])
     pp_size: int = _parallel(1, "pipeline stages", aliases=["--pp", "--pipeline-parallel-size"])
@@ -147,9 +150,6 @@ class ServerArgs:
     )
     health_timeout: float = _server(
         30.0, "/health answers 503 while a step takes this long", positive=True, **_seconds
-    )
-    watchdog_timeout: float = _server(
-        300.0, "open requests fail if a step takes this long", positive=True, **_seconds
     )
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = _telemetry(

@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.config.shapes import write_shape
+from treadle.cli.main import main
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return str(write_shape(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flags", "requests"),
+    [([], 2925), (["--max_tokens", "128"], 128), (["--num-prompts=3", "--tp=2"], 4)],
+)
+def test_json_for_another_machine(qwen, capsys, flags, requests):
+    assert main(["plan", qwen, "--kv-cache-gb", "20", "--memory-gb", "64", "--json", *flags]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["max_running_requests"] == requests <= plan["max_tokens"]
+    assert (plan["max_total_tokens"], plan["context_length"]) == (748976, 131072)
+    assert plan["memory"]["available"] == 64 * 2**30
+
+
+def test_the_table_shows_each_limit_what_set_it_and_the_memory(qwen, capsys):
+    assert main(["plan", qwen, "--memory_gb", "4", "--max-tokens", "64", "--threads", "3"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "max_running_requests 64 the token budget" in lines
+    assert "max_tokens 64 --max-tokens" in lines
+    assert "threads 3 --threads" in lines
+    assert "weights 2.88 GiB bfloat16" in lines
+    assert any(line.startswith("note: context_length is") for line in lines)
+
+
+def test_a_model_that_cannot_be_served_is_planned_with_a_notice(tmp_path, capsys):
+    write_shape(tmp_path, architectures=["OtherForCausalLM"], model_type="other")
+    assert main(["plan", str(tmp_path), "--memory-gb", "64"]) == 0
+    assert "note: cannot be served: " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [["plan"], ["serve", "--port", "0"], ["generate", "Hello"]])
+def test_a_budget_below_the_ranks_exits_with_2_and_one_line(qwen, command):
+    name, *rest = command
+    program = "import sys; from treadle.cli.main import main; sys.exit(main())"
+    words = [sys.executable, "-c", program, name, qwen, *rest, "--max-tokens", "1", "--tp", "2"]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert "--max-tokens 1" in line and "--tp 2" in line and "raise --max-tokens to 2" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory-gb", "0"], "--memory-gb: must be a number above 0"),
+        (["--memory-gb", "nan"], "--memory-gb: must be a number above 0"),
+        (["--num-prompts", "-1"], "--num-prompts: must be an integer above 0"),
+        (["--kv-cache-gb", "1e6"], "--memory-gb plans for another machine"),
+    ],
+)
+def test_bad_flags(qwen, capsys, flags, message):
+    assert main(["plan", qwen, *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_without_a_model_exits_with_1(tmp_path, capsys):
+    assert main(["plan", str(tmp_path)]) == 1
+    assert "has no config.json" in capsys.readouterr().err

@@ -1,0 +1,65 @@
+import pytest
+
+from treadle.cli.prompt_files import read_jobs
+
+TEXT = "one é\n  two\u2028three\n"
+JSONL = '{"prompt": "one é"}\n{"prompt": "  two\u2028three"}\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="prompts", file_format=None):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_jobs(str(tmp_path / name), file_format)
+
+    return read
+
+
+@pytest.mark.parametrize("clean", [TEXT, JSONL])
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        str.rstrip,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\n" + text.replace("\n", " \t\n \n"),
+        lambda text: text.replace("\n", "\n\ufeff"),
+    ],
+)
+def test_files_as_people_save_them(read, clean, save):
+    assert [job.fields["prompt"] for job in read(save(clean))] == ["one é", "  two\u2028three"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '[\n  {"prompt": "a"},\n  "b"\n]',
+        '{"Prompt": "a", "text": null},\n{"prompt": "b", "messages": NaN}',
+    ],
+)
+def test_other_shapes_of_json(read, content):
+    assert [job.fields for job in read(content, "p.JSON")] == [{"prompt": "a"}, {"prompt": "b"}]
+
+
+def test_a_format_overrides_the_guess(read):
+    assert read('{"a": 1}', file_format="text")[0].fields == {"prompt": '{"a": 1}'}
+
+
+def test_each_bad_line_keeps_its_number(read):
+    lines = [
+        b'{"prompt": "a"',
+        b"",
+        b"7",
+        b'{"question": "a"}',
+        b'"caf\xe9"',
+        b"[" * 10**5,
+        b'"ok"',
+    ]
+    *bad, good = read(b"\n".join(lines), "p.jsonl")
+    reasons = {1: "not valid JSON", 3: "JSON object", 4: "one of prompt", 5: "UTF-8", 6: "deeply"}
+    assert [job.line for job in bad] == list(reasons)
+    assert all(reasons[job.line] in job.error for job in bad)
+    assert (good.line, good.error) == (7, None)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 import re
-import threading
+import socket
 
 import jsonschema
 import numpy as np
@@ -37,7 +37,7 @@ class Parts:
     def __init__(self):
         folder = fetch_metadata(REAL_MODEL)
         self.tokenizer = Tokenizer(folder)
-        self.compiler = GrammarCompiler(self.tokenizer, VOCAB_SIZE, EOS)
+        self.compiler = GrammarCompiler(self.tokenizer, VOCAB_SIZE)
         self.grammars = Grammars(folder, VOCAB_SIZE, EOS)
 
     def compile(self, frame=None, **params):
@@ -157,22 +157,25 @@ def test_a_bad_grammar_is_refused_by_name(parts, field, params):
     assert "\n" not in refusal.value.message
 
 
-def test_a_slow_grammar_times_out_and_holds_up_no_other(parts, monkeypatch):
-    release, translate = threading.Event(), parts.compiler._translate
+def test_a_schema_that_overflows_the_stack_is_refused(parts):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(20_000)}
+    with pytest.raises(RequestError, match="json_schema is too large or too deeply nested"):
+        parts.compile(json_schema={"$ref": "#/$defs/d0", "$defs": links | {"d20000": {}}})
 
-    def slow_translate(key, text):
-        if text == "slow":
-            release.wait()
-        return translate(key, text)
 
-    monkeypatch.setattr(parts.compiler, "_translate", slow_translate)
-    try:
-        with monkeypatch.context() as patch, pytest.raises(RequestError, match="to compile"):
-            patch.setattr(limits, "MAX_GRAMMAR_SECONDS", 0.01)
-            parts.compile(regex="slow")
-        assert parts.compile(regex="quick")
-    finally:
-        release.set()
+def test_a_slow_grammar_is_ended(parts, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_GRAMMAR_SECONDS", 1)
+    with pytest.raises(RequestError, match="regex takes more than 1 s to compile"):
+        parts.compile(regex="a?" * 100_000)
+
+
+def test_a_schema_makes_the_server_fetch_nothing(parts):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        with pytest.raises(RequestError, match="json_schema is not valid"):
+            parts.compile(json_schema={"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/"})
+        with pytest.raises(BlockingIOError):
+            listener.accept()
 
 
 def test_a_forbidden_token_fails_its_request(parts):

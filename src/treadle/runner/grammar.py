@@ -18,15 +18,6 @@ if TYPE_CHECKING:
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
 
 
-def load_grammar_tokenizer(
-    folder: Path, vocab_size: int, eos_token_ids: Sequence[int]
-) -> "LLTokenizer":
-    from llguidance import LLTokenizer
-
-    definition = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-    return LLTokenizer(definition, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)
-
-
 class Grammars:
     """Grammars compile on threads. `mask` and `accept` raise `RequestError` for one request."""
 
@@ -72,12 +63,14 @@ class Grammars:
             raise RequestError(f"grammars cannot use this model's tokenizer: {error}") from None
 
     def _compile(self, source: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
         with self._loading:
             if self._tokenizer is None:
-                self._tokenizer = load_grammar_tokenizer(
-                    self._folder, self._vocab_size, self._eos_token_ids
+                self._tokenizer = LLTokenizer(
+                    (self._folder / "tokenizer.json").read_text(encoding="utf-8-sig"),
+                    n_vocab=self._vocab_size,
+                    eos_token=list(self._eos_token_ids) or None,
                 )
         limits = LLParserLimits(verbose_errors=False)
         return LLMatcher(self._tokenizer, source, log_level=0, limits=limits)

@@ -118,6 +118,11 @@ class DetokenizerManager:
                 else:
                     self._handle_step(message)
 
+    def close(self) -> None:
+        self._receiver.close()
+        for sender in self._senders.values():
+            sender.close()
+
     def _handle_step(self, step: StepOutput) -> None:
         for opened in step.opened:
             self._open[opened.key] = _OpenRequest(opened, self._vocabulary)

@@ -1,13 +1,16 @@
-"""From a request's schema, regex or grammar to one checked llguidance grammar."""
+"""From a request's schema, regex or grammar to one llguidance grammar that is safe to run."""
 
 import asyncio
 import json
-import re
-from collections.abc import Sequence
+import logging
+import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
 
+from treadle.errors import RequestError
 from treadle.messages import Grammar
 from treadle.text import limits
 from treadle.text.fields import Fields
@@ -15,139 +18,86 @@ from treadle.text.inputs import GenerateInput
 from treadle.text.parsers.lark import LarkBuilder
 from treadle.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
-_Answer = tuple[str, str]  # a key of `GRAMMAR_KEYS` and its text
+logger = logging.getLogger(__name__)
 
 GRAMMAR_KEYS = ("json_schema", "regex", "ebnf", "lark", "structural_tag")
-# Unbounded, a model can fill its whole reply with white space. This allows deep indentation.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
-_TOKEN_REFERENCE = re.compile(r"<[^\s<>\"]+>")
-_COMPILING_THREADS = 4
+_CHECKS_AT_ONCE = 4
 _CACHED_GRAMMARS = 32
 
 
-class GrammarCompiler:
-    """Works on threads of its own, so that a slow grammar holds up no other work."""
+class _Refusal(Exception):
+    def __init__(self, problem: str, part: str | None = None) -> None:
+        self.problem = problem
+        self.part = part
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+
+class GrammarCompiler:
+    """Each new grammar is tried in a process of its own, so it can stall or crash nothing else."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._eos_token_ids = eos_token_ids
-        self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
-        self._cached_compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._threads = ThreadPoolExecutor(_CHECKS_AT_ONCE, "grammar")
+        self._cached_check = lru_cache(_CACHED_GRAMMARS)(self._check)
 
     async def compile(self, request: GenerateInput) -> Grammar | None:
         params = Fields(request.sampling_params, request.field_names)
         keys = [key for key in GRAMMAR_KEYS if params.get(key) is not None]
         if len(keys) > 1:
             raise params.error(keys[1], f"cannot be used together with {params.name(keys[0])}")
-        frame = request.grammar_frame
+        key, text = (keys[0], _as_text(params, keys[0])) if keys else ("", "")
+        frame_key, frame = "grammar_frame", request.grammar_frame or ""
         if after := params.string("grammar_after", "", limits.MAX_STOP_CHARS):
-            if not keys:
+            if not key:
                 raise params.error("grammar_after", f"needs one of {', '.join(GRAMMAR_KEYS)}")
-            frame = self._frame_after(after)
-        answer = (keys[0], _as_text(params, keys[0])) if keys else None
-        if not frame:
-            return await self._checked(params, keys[0], answer, None) if answer else None
+            frame_key, frame = "grammar_after", self._frame_after(after)
+        if not (key or frame):
+            return None
         if len(frame) > limits.MAX_GRAMMAR_CHARS:
             problem = f"needs a grammar of more than {limits.MAX_GRAMMAR_CHARS} characters"
-            raise params.error("grammar_frame", problem)
-        if answer:  # alone first, so that a fault is laid at the right field
-            await self._checked(params, keys[0], answer, None)
-        return await self._checked(
-            params, "grammar_after" if after else "grammar_frame", answer, frame
-        )
+            raise params.error(frame_key, problem)
+        work = self._threads.submit(self._cached_check, key, text, frame)
+        try:
+            return await asyncio.wrap_future(work)
+        except _Refusal as refusal:
+            at_fault = frame_key if refusal.part == "frame" or not key else key
+            raise params.error(at_fault, refusal.problem) from None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-
-    async def _checked(
-        self, params: Fields, field: str, answer: _Answer | None, frame: str | None
-    ) -> Grammar:
-        work = self._threads.submit(self._cached_compile, answer, frame)
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(work), limits.MAX_GRAMMAR_SECONDS)
-        except TimeoutError:
-            problem = f"takes more than {limits.MAX_GRAMMAR_SECONDS:g} s to compile"
-        except (ValueError, RecursionError) as error:
-            problem = f"is not valid: {' '.join(str(error).split())[:400]}"
-        raise params.error(field, problem)
-
-    def _compile(self, answer: _Answer | None, frame: str | None) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        grammars = [{"lark_grammar": frame}] if frame else []
-        if answer:
-            first, *others = self._translate(*answer)
-            grammars += [first | {"name": "answer"}, *others]
-        source = json.dumps({"grammars": grammars})
-        # The tokenizer is large and slow to load, and only a doubtful token name needs it.
-        doubtful = (
-            answer and answer[0] in ("lark", "ebnf") and self._may_name_unknown_token(answer[1])
-        )
-        is_error, messages = LLMatcher.validate_grammar_with_warnings(
-            source,
-            self._grammar_tokenizer if doubtful else None,
-            limits=LLParserLimits(verbose_errors=False),
-        )
-        if is_error:
-            raise ValueError(messages[0])
-        return Grammar(source)
-
-    def _translate(self, key: str, text: str) -> list[dict[str, Any]]:
-        from llguidance import grammar_from
-
-        if key == "json_schema":
-            return [{"json_schema": _with_json_options(json.loads(text))}]
-        if key == "lark":
-            return [{"lark_grammar": text}]
-        if key == "structural_tag":
-            source = self._structural_tag(json.loads(text))
-        else:
-            source = grammar_from("regex" if key == "regex" else "ebnf", text)
-        return json.loads(source)["grammars"] if source[0] == "{" else [{"lark_grammar": source}]
 
     def _frame_after(self, marker: str) -> str:
         token_id = self._tokenizer.added_tokens.get(marker)
         lark = LarkBuilder({} if token_id is None else {marker: token_id})
         return lark.grammar(rf"{lark.anything_through(marker)} /\n{{0,2}}/ @answer")
 
-    def _structural_tag(self, spec: Any) -> str:
-        from llguidance import StructTag
-
-        try:
-            tags = [
-                StructTag(
-                    trigger=next(t for t in spec["triggers"] if t and tag["begin"].startswith(t)),
-                    begin=tag["begin"],
-                    grammar=_with_json_options(tag.get("schema") or {}),
-                    end=tag["end"] + "",
-                )
-                for tag in spec["structures"]
-            ]
-            are_tokens = all(tag.trigger in self._tokenizer.added_tokens for tag in tags)
-            return StructTag.to_grammar(tags, assume_special=are_tokens)
-        except (KeyError, TypeError, AttributeError, StopIteration, AssertionError):
-            raise ValueError(
-                "it needs triggers, and structures with a schema, an end and a begin that "
-                "starts with a trigger"
-            ) from None
-
-    def _may_name_unknown_token(self, text: str) -> bool:
-        for name in _TOKEN_REFERENCE.findall(text):
-            by_id = re.fullmatch(r"<\[(\d{1,9})\]>", name)
-            is_known_id = by_id and int(by_id[1]) < self._vocab_size
-            if not is_known_id and name not in self._tokenizer.added_tokens:
-                return True
-        return False
-
-    @cached_property
-    def _grammar_tokenizer(self) -> "LLTokenizer":
-        from treadle.runner.grammar import load_grammar_tokenizer
-
-        return load_grammar_tokenizer(self._tokenizer.folder, self._vocab_size, self._eos_token_ids)
+    def _check(self, key: str, text: str, frame: str) -> Grammar:
+        job = {
+            "key": key,
+            "text": text,
+            "frame": frame,
+            "vocab_size": self._vocab_size,
+            "added_tokens": self._tokenizer.added_tokens,
+            "seconds": limits.MAX_GRAMMAR_SECONDS,
+        }
+        check = subprocess.run(
+            [sys.executable, "-P", "-m", "treadle.text.grammar_check"],
+            input=json.dumps(job).encode(),
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # a signal to the server's group starts a drain; this runs on
+        )
+        if check.returncode == -signal.SIGALRM:
+            raise _Refusal(f"takes more than {limits.MAX_GRAMMAR_SECONDS} s to compile")
+        if check.returncode < 0:
+            raise _Refusal("is too large or too deeply nested to compile")
+        if not check.stdout:
+            logger.error("Checking a grammar failed: %r", check.stderr[-2000:])
+            raise RequestError("checking the grammar failed; see the server's log", status=500)
+        verdict = json.loads(check.stdout)
+        if "problem" in verdict:
+            raise _Refusal(f"is not valid: {verdict['problem']}", verdict["part"])
+        return Grammar(verdict["source"])
 
 
 def _as_text(params: Fields, key: str) -> str:
@@ -161,11 +111,3 @@ def _as_text(params: Fields, key: str) -> str:
     if not text:
         raise params.error(key, "is empty")
     return text
-
-
-def _with_json_options(schema: object) -> dict[str, Any]:
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict) or not isinstance(own := schema.get("x-guidance", {}), dict):
-        raise ValueError("a schema and its x-guidance must be objects")
-    return schema | {"x-guidance": own if "whitespace_flexible" in own else _JSON_OPTIONS | own}

@@ -66,9 +66,7 @@ class TokenizerManager:
             sampling_defaults=self.sampling_defaults,
             truncates=server_args.allow_auto_truncate,
         )
-        self._grammars = GrammarCompiler(
-            self.tokenizer, self.model_config.vocab_size, self.eos_token_ids
-        )
+        self._grammars = GrammarCompiler(self.tokenizer, self.model_config.vocab_size)
         self._address = port_args.tokenizer_ipc_name
         self._receiver: Receiver[ToWorker] = Receiver(self._address, ToWorker)
         self._scheduler = Sender(port_args.scheduler_input_ipc_name)

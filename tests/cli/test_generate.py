@@ -68,7 +68,7 @@ def test_bad_lines_are_named_and_lose_nothing(tiny_model, tiny_server, tmp_path,
     assert chat["meta_info"]["prompt_tokens"] == served["usage"]["prompt_tokens"]
 
 
-def test_standard_input_with_a_progress_bar_on_a_terminal(tiny_model):
+def test_standard_input_with_a_progress_bar_on_an_ascii_terminal(tiny_model):
     ours, theirs = pty.openpty()
     command = [*TREADLE, "generate", tiny_model, "--input", "-", "--chat", "--seed", "1"]
     process = subprocess.Popen(
@@ -76,17 +76,17 @@ def test_standard_input_with_a_progress_bar_on_a_terminal(tiny_model):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=theirs,
-        env=os.environ | {"TERM": "xterm"},
+        env=os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "ascii"},
     )
     os.close(theirs)
-    out, _ = process.communicate(b"a\nb\na\n", timeout=PATIENCE)
+    out, _ = process.communicate("a\né\na\n".encode(), timeout=PATIENCE)
     screen = b""
     with suppress(OSError):
         while piece := os.read(ours, 4096):
             screen += piece
     os.close(ours)
     first, second, third = map(json.loads, out.splitlines())
-    assert first["text"] == third["text"] and second["input"] == {"prompt": "b"}
+    assert first["text"] == third["text"] and second["input"] == {"prompt": "é"}
     assert first["meta_info"]["prompt_tokens"] > 10  # the template's
     assert b"3/3" in screen and b"max_running_requests is 2, not 3" in screen
 

@@ -43,6 +43,7 @@ def load(tmp_path):
         CLEAN.replace("\n", " \t\n\n"),
         CLEAN.replace("max-batch-size: 4", '--Max_Batch_Size: "4"  # few'),
         CLEAN.replace("yes", "TRUE"),
+        CLEAN.replace(": ", ":\xa0"),
         f"# ours\n---\n{CLEAN}---\n",
     ],
 )

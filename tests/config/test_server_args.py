@@ -1,11 +1,14 @@
 import argparse
 import enum
 import json
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -34,6 +37,7 @@ def test_ways_to_name_the_model(words):
         ("--max_tokens 8 --max_batch_size 4", {"max_tokens": 8, "max_running_requests": 4}),
         ("--max-num-batched-tokens=8", {"max_tokens": 8}),
         ("--tp 2 --pp 3 --dp 4", {"tp_size": 2, "pp_size": 3, "dp_size": 4}),
+        ("--served-model-name 👩\u200d🔬", {"served_model_name": "👩\u200d🔬"}),
         ("--disable_radix_cache", {"disable_radix_cache": True}),
         ("--speculative-algorithm ngram", {"speculative_algorithm": "NGRAM"}),
         ("--log-level INFO --kv-cache-gb 2", {"log_level": "info", "kv_cache_gb": 2.0}),
@@ -81,6 +85,7 @@ def test_every_flag_also_takes_underscores():
         ("m --enable-metrics --metrics-prefix a-b", "--metrics-prefix takes letters"),
         ("m --schedule-policy lpm --disable-radix-cache", "lpm needs the cache"),
         ("m --allowed-origins example.com", "origins like http://"),
+        ("m --grpc-mode --force-stream-usage", "does nothing with --grpc-mode"),
         ("m --host=", "--host must be printable and not empty"),
     ],
 )
@@ -179,6 +184,23 @@ def test_a_redeclared_field_keeps_its_aliases_checks_and_secrecy():
     assert "s3cret" not in repr(args) + json.dumps(args.info())
     with pytest.raises(ConfigError, match="--max-tokens must be above 0"):
         parse("m", "--max-num-batched-tokens", "0", cls=Custom)
+
+
+def test_a_notebooks_subclass_works_in_a_process_that_cannot_import_it():
+    @dataclass
+    class Local(ServerArgs):
+        late: "OnlyHere | None" = None  # noqa: F821
+        names: list[str] = field(default_factory=list)
+        share: int = 1
+
+    Local.__module__ = "__main__"
+    program = (
+        "import pickle, sys; args = pickle.load(sys.stdin.buffer); args.check();"
+        "print(args.info()['share'], 's3cret' in repr(args)); args.from_argv(['--help'])"
+    )
+    sent = cloudpickle.dumps(Local("m", share=3, api_key="s3cret"))
+    out = subprocess.check_output([sys.executable, "-c", program], input=sent)
+    assert out.startswith(b"3 False") and b"MISSING" not in out
 
 
 def test_a_subclass_that_forgot_the_decorator_is_told():

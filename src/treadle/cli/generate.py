@@ -22,7 +22,7 @@ from treadle.text.validation import Validator
 
 _SERVER_ONLY = (  # beside the group of that name
     *("served_model_name", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
-    *("log_requests", "enable_metrics", "metrics_prefix", "metrics_port"),
+    *("enable_metrics", "metrics_prefix", "metrics_port"),
 )
 
 
@@ -70,6 +70,8 @@ def run(argv: list[str]) -> int:
     if args.model is not None and hasattr(args, "model_path"):
         args.model, args.prompts = None, [args.model, *args.prompts]
     server_args, sampling, jobs = _server_args(args), _sampling(args), _jobs(args)
+    if hasattr(args, "max_tokens") and not args.max_new_tokens:
+        print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
     if keys := unused_keys(jobs):
         print(f"note: these keys are only copied to the results: {keys}", file=sys.stderr)
     with (

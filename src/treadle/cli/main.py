@@ -1,6 +1,7 @@
 """The `treadle` command. Each subcommand is a module with `run(argv) -> exit status`."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0, or 2 for arguments that cannot work, or 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

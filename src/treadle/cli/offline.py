@@ -141,14 +141,15 @@ class OfflineRun:
             self._output.flush()
         except BrokenPipeError:
             raise
-        except (OSError, UnicodeError) as error:
+        except OSError as error:
             raise TreadleError(f"cannot write the result of line {job.line}: {error}") from None
         if hides_bar:
             self._progress.start()
 
     def _format(self, job: Job, result: Result) -> str:
         if self._as_json:
-            line = json.dumps({"line": job.line, "input": job.record} | result, ensure_ascii=False)
+            record = {"line": job.line, "input": job.record} | result
+            line = json.dumps(record, ensure_ascii=self._output.encoding != "utf-8")
             return line.translate(_LINE_BREAKS) + "\n"
         if "error" in result:
             return ""

@@ -39,8 +39,10 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     for number, line in enumerate(lines, start=1):
         if not is_decoded(line):
             raise ConfigError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
-    # YAML allows no tab after a value or on a blank line, and people cannot see one there.
+    # YAML refuses some blanks that people cannot see: tabs at a line's end, and the no-break
+    # spaces that text from a web page has around its keys.
     text = "\n".join(line.rstrip() for line in lines)
+    text = re.sub(r"(?m)^[-\w\xa0 ]*:?[\xa0 ]+", lambda key: key[0].replace("\xa0", " "), text)
     try:
         documents = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key

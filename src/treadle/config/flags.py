@@ -140,8 +140,9 @@ def _flag_from(cls: type, field: dataclasses.Field[Any]) -> Flag:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = typing.get_args(annotation) if is_union else (annotation,)
     kinds = tuple(member for member in members if member is not types.NoneType)
-    factory = field.default_factory
-    default = field.default if factory is dataclasses.MISSING else factory()
+    default = field.default_factory() if callable(field.default_factory) else field.default
+    if type(default) is type(dataclasses.MISSING):  # a class from another process has a copy of it
+        default = dataclasses.MISSING
     # A subclass that only changes a default keeps the help, the aliases and the checks.
     metadata: dict[str, Any] = {}
     for owner in reversed(cls.__mro__):

@@ -15,6 +15,11 @@ from treadle.config.unknown_flags import unknown_flag_message
 from treadle.errors import ConfigError
 
 DEFAULT_MAX_TOKENS = 16_384
+_HTTP_ONLY = (
+    *("chat_template", "parse_chat_markers", "tool_call_parser", "reasoning_parser"),
+    *("sse_keepalive_interval", "force_stream_usage"),
+)
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _model = partial(flag, group="model")
 _capacity = partial(flag, group="capacity", positive=True)
@@ -153,9 +158,8 @@ class ServerArgs:
     )
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = _telemetry(
-        "info", "the least severe messages to log"
+        "info", "the least severe messages to log; debug adds each HTTP request"
     )
-    log_requests: bool = _telemetry(False, "log a line for each HTTP request, without its body")
     decode_log_interval: int = _telemetry(40, "decode steps between log lines", positive=True)
     enable_metrics: bool = _telemetry(False, "serve Prometheus metrics at /metrics")
     metrics_prefix: str = _telemetry(
@@ -168,7 +172,7 @@ class ServerArgs:
         None,
         "the port of /metrics in gRPC mode (default: the one after --port)",
         needs=["enable_metrics", "grpc_mode"],
-        positive=True,
+        minimum=0,
         maximum=65535,
     )
     enable_trace: bool = _telemetry(False, "send OpenTelemetry spans; needs the trace extra")
@@ -186,16 +190,17 @@ class ServerArgs:
         return f"{type(self).__name__}({fields})"
 
     def __post_init__(self) -> None:
-        for spec in flags_of(type(self)):
-            if spec.env and getattr(self, spec.field) is None and spec.env in os.environ:
-                setattr(self, spec.field, spec.parse(os.environ[spec.env]))
         self.check()
 
     def check(self) -> None:
         """Raise `ConfigError` for values that cannot work with any model. Subclasses may add."""
         specs = flags_of(type(self))
         for spec in specs:
-            setattr(self, spec.field, spec.check(getattr(self, spec.field)))
+            value = getattr(self, spec.field)
+            # Here, since launching calls this even if a subclass replaces `__post_init__`.
+            if value is None and spec.env and spec.env in os.environ:
+                value = spec.parse(os.environ[spec.env])
+            setattr(self, spec.field, spec.check(value))
         for spec in specs:
             self._check_has_effect(spec)
         self._check_names()
@@ -252,14 +257,21 @@ class ServerArgs:
             parser.exit(2, f"error: {error}\n")
 
     def _check_has_effect(self, spec: Flag) -> None:
+        if (
+            not (spec.needs or spec.field in _HTTP_ONLY)
+            or getattr(self, spec.field) == spec.default
+        ):
+            return
         for needed in spec.needs:
-            if getattr(self, spec.field) != spec.default and not getattr(self, needed):
+            if not getattr(self, needed):
                 raise ConfigError(f"{spec.name} does nothing without {dashed(needed)}")
+        if self.grpc_mode and spec.field in _HTTP_ONLY:
+            raise ConfigError(f"{spec.name} is for the HTTP APIs and does nothing with --grpc-mode")
 
     def _check_names(self) -> None:
         for name in ("model_path", "revision", "served_model_name", "chat_template", "host"):
             value = getattr(self, name)
-            if value is not None and not (value.strip() and value.isprintable()):
+            if value is not None and (not value.strip() or _UNPRINTABLE.search(value)):
                 raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", self.metrics_prefix):
             raise ConfigError(

@@ -14,7 +14,7 @@ _ADVICE = {
     "use --disable-radix-cache": "no-enable-prefix-caching",
     "use --tokenizer-worker-num": "frontend-replicas api-server-count",
     "use --force-stream-usage": "enable-force-include-usage stream-response-default-include-usage",
-    "use --log-level or --log-requests": "log-requests-level log-level-http verbose",
+    "use --log-level debug": "log-requests log-requests-level log-level-http verbose",
     "use --sampling-defaults": "preferred-sampling-params generation-config",
     "use --grpc-mode with --port": "grpc-port",
     "use --speculative-algorithm NGRAM with --speculative-num-draft-tokens": (

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from tests.servers import PATIENCE, Server, serve
+from treadle.cli.main import main
+
+LIMITS = ("max_running_requests", "max_tokens", "max_total_tokens", "context_length")
+
+
+@pytest.mark.parametrize("quantization", ["null", "int4"])
+def test_a_server_gets_what_was_planned(real_model, tmp_path, capsys, quantization):
+    config = tmp_path / "flags.yaml"
+    config.write_text(f"max_tokens: 5\nkv-cache-gb: 0.01\nquantization: {quantization}\n")
+    assert main(["plan", real_model, "--config", str(config), "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    with serve(real_model, "--config", config) as server:
+        info = server.get("/server_info").json()
+        assert (
+            [info[name] for name in LIMITS] == [plan[name] for name in LIMITS] == [1, 5, 464, 464]
+        )
+        assert info["weight_bytes"] == pytest.approx(plan["memory"]["weights"], rel=0.05)
+        assert plan["notices"][0] in server.log()
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 464
+        body = {"prompt": [300] * 60, "max_tokens": 3, "ignore_eos": True}
+        assert server.post("/v1/completions", body).json()["usage"]["total_tokens"] == 63
+
+
+def test_parallel_sizes_are_refused_in_one_line(tiny_model):
+    with Server(tiny_model, "--tp", 2) as server:
+        assert server.process.wait(PATIENCE) == 2
+        (line,) = server.log().splitlines()
+    assert "--tp 2 can be planned but not served" in line

@@ -1,5 +1,9 @@
 """The op set that models are written against, and that each back end implements."""
 
+from __future__ import annotations
+
+import math
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
@@ -8,78 +12,231 @@ from typing import Any, Literal, Protocol, TypeAlias
 Activations: TypeAlias = Any  # one row per token
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
+Experts: TypeAlias = Any
 
+Floats: TypeAlias = "array[float]"  # of the type code "f"
 FloatType = Literal["f32", "f16", "bf16"]
+BlockType = Literal["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+
+# The values in one block of each type, and the block's bytes.
+BLOCKS: dict[str, tuple[int, int]] = {
+    "f32": (1, 4),
+    "f16": (1, 2),
+    "bf16": (1, 2),
+    "q4_0": (32, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q4_k": (256, 144),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+}
 
 
 class StoredTensor(Protocol):
-    """A tensor in a checkpoint, not read yet."""
+    """A tensor in a checkpoint, or a view of one, not read yet."""
 
     @property
-    def dtype(self) -> FloatType: ...
+    def dtype(self) -> FloatType | BlockType: ...
 
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def slices(self) -> Iterator[tuple[int, memoryview]]:
-        """Yield a few rows at a time, with the first one's index. Each lasts until the next."""
+    def slices(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, memoryview]]:
+        """Yield these rows' bytes, a few rows at a time, each time with the first one's index.
+
+        The bytes are contiguous and read-only, and last until the next are asked for.
+        """
+
+    def to_float32(self) -> StoredTensor:
+        """The same values, converted as they are read."""
+
+
+def row_bytes(tensor: StoredTensor) -> int:
+    values, size = BLOCKS[tensor.dtype]
+    return math.prod(tensor.shape[1:]) // values * size
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """`x / sqrt(mean(x * x) + eps) * weight`.
+
+    With a `bias` it is a layer norm: the mean of `x` is taken off first, and the bias added last.
+    """
+
+    weight: Vector
+    eps: float
+    bias: Vector | None = None
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair `i` of a head turns by `position * frequencies[i]`, and is multiplied by `scale`."""
+    """With `n` frequencies, a head's columns `i` and `i + n` are a pair, for each `i < n`.
+
+    The pair `(a, b)` becomes `scale * (a cos t - b sin t, b cos t + a sin t)`, where
+    `t = position * frequencies[i]`. Columns from `2 n` on stay as they are. A frequency may be 0.
+    """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer's attention. Its `LayerCache` gives the KV heads, their width and the window."""
+
+    query_heads: int  # a multiple of the KV heads; neighbours share one
+    scale: float  # of the scores `q . k`
+    rope: Rope | None
+    query_norm: Norm | None = None  # these three are RMS norms over each head
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    gated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """One gated DeltaNet layer. Its `LayerCache` gives the heads, their widths and the taps."""
+
+    conv: Vector  # [taps, columns of q | k | v]; the last tap weighs the current token
+    decay_rate: Vector  # per value head, and negative
+    decay_bias: Vector  # per value head
+    norm: Norm  # an RMS norm over each value head
+
+
 class Packer(Protocol):
     """Turns stored tensors into a back end's weights."""
 
-    def vector(self, tensor: StoredTensor) -> Vector: ...
+    def vector(self, values: Floats) -> Vector:
+        """Keep these values at full precision."""
 
     def matrix(
         self,
         parts: Sequence[StoredTensor],
-        biases: Sequence[StoredTensor] = (),
+        bias: Floats | None = None,
         *,
+        activation: Activation | None = None,
         gated: bool = False,
-        sensitive: bool = False,
+        min_bits: int = 4,
     ) -> Matrix:
-        """Stack the parts' rows. A `sensitive` matrix is never quantized below 8 bits.
+        """Stack the parts' rows. Their types may differ, and `bias` has a value for each row.
 
-        A `gated` one has two parts, and is the first matrix of `Ops.mlp`.
+        `Ops.linear` then gives `activation(x W^T + bias)`. A `gated` matrix has two parts of one
+        shape, gate and up, and gives `activation(gate) * up`.
+        It is not quantized below `min_bits`, which is 4, 8 or 16 (not at all).
         """
+
+    def experts(
+        self,
+        gates: Sequence[StoredTensor],
+        ups: Sequence[StoredTensor],
+        downs: Sequence[StoredTensor],
+        activation: Activation,
+    ) -> Experts:
+        """Expert `e` is `downs[e](activation(gates[e](x)) * ups[e](x))`. All have one shape."""
 
 
 class Ops(Protocol):
-    """All the arithmetic of a forward pass, over the current batch."""
+    """All the arithmetic of a forward pass, over the current batch.
 
-    def embed(self, table: Matrix) -> Activations: ...
+    No op changes its inputs, except where it says so. Any width may be odd or 1.
+    """
+
+    def embed(self, table: Matrix, scale: float = 1.0, first_id: int = 0) -> Activations:
+        """`table[token_id - first_id] * scale`, or zeros where the table has no such row."""
+
+    def embed_positions(self, table: Matrix) -> Activations:
+        """`table[position]`"""
 
     def norm(
-        self, x: Activations, residual: Activations | None, weight: Vector, eps: float
+        self, x: Activations, residual: Activations | None, norm: Norm
     ) -> tuple[Activations, Activations]:
-        """Return the RMS norm of `x + residual`, and that sum as the next residual."""
+        """Return the norm of `x + residual`, and that sum as the next residual."""
 
-    def linear(self, x: Activations, matrix: Matrix) -> Activations: ...
+    def linear(self, x: Activations, matrix: Matrix) -> Activations:
+        """The product, with the matrix's own bias, activation and gating."""
 
-    def mlp(self, x: Activations, gate_up: Matrix, down: Matrix) -> Activations:
-        """`down(silu(gate(x)) * up(x))`"""
+    def attention(self, x: Activations, layer: int, attention: Attention) -> Activations:
+        """Causal attention over `x = [q | k | v | gate]`, which it may overwrite.
 
-    def attention(
-        self, qkv: Activations, layer: int, query_heads: int, rope: Rope, scale: float
+        Each block holds its heads one after another, and `gate` is there only if `gated`.
+        The norms come first, then RoPE on q and k, then k and v enter the cache of `layer`.
+        With a window `w`, position `p` sees the positions from `p - w + 1` to `p`.
+        The result is as wide as q, and is multiplied by `sigmoid(gate)`.
+
+        A "shared" layer gets `x = [q | gate]`, writes nothing, and reads its source's cache.
+        """
+
+    def delta_net(self, x: Activations, layer: int, delta_net: DeltaNet) -> Activations:
+        """The gated delta rule over `x = [q | k | v | z | b | a]`, which it may overwrite.
+
+        q and k have the cache's `kv_heads` of `head_dim`, v and z its `value_heads` of
+        `value_dim`, and b and a one column for each value head. Neighbouring value heads share
+        a head of q and k. The state is a matrix `S[head_dim, value_dim]` for each value head,
+        and the last `conv_taps - 1` rows of `[q | k | v]` as they came in. For each token:
+
+            q, k, v = silu(sum over taps j of conv[j] * [q | k | v] of the token taps - 1 - j back)
+            k = k / sqrt(sum(k * k) + 1e-6)
+            q = q / sqrt(sum(q * q) + 1e-6) / sqrt(head_dim)
+            S = S * exp(decay_rate * softplus(a + decay_bias))
+            S = S + outer(k, (v - k S) * sigmoid(b))
+            result = norm(q S) * silu(z)
+        """
+
+    def moe(
+        self,
+        x: Activations,
+        scores: Activations,
+        experts: Experts,
+        top_k: int,
+        normalize: bool,
+        expert_scales: Vector | None = None,
     ) -> Activations:
-        """Apply RoPE, write this layer's KV cache and attend causally. It may change `qkv`."""
+        """Sum `p[e] * expert_scales[e] * expert_e(x)` over each row's `top_k` best experts.
+
+        `p = softmax(scores)`, over the chosen experts if `normalize` and else over all.
+        """
+
+    def add(self, x: Activations, y: Activations, scale: float = 1.0) -> Activations:
+        """`(x + y) * scale`"""
+
+    def multiply(self, x: Activations, y: Activations) -> Activations:
+        """`x * y`, where `y` is as wide as `x` or has one column."""
+
+    def columns(self, x: Activations, first: int, count: int) -> Activations:
+        """`x[:, first : first + count]`"""
+
+    def soft_cap(self, x: Activations, cap: float) -> Activations:
+        """`cap * tanh(x / cap)`. It may overwrite `x`."""
 
     def take_rows(self, x: Activations) -> Activations:
-        """Keep the rows whose logits are wanted."""
+        """Keep the rows whose logits are wanted. Only ops that work row by row may follow."""
+
+    def all_reduce(self, x: Activations) -> Activations:
+        """The sum over this stage's ranks. It may overwrite `x`, and on one rank it is `x`."""
+
+    def gather(self, x: Activations, widths: Sequence[int]) -> Activations:
+        """The columns of this stage's ranks, side by side. Rank `r` has `widths[r]` of them."""
+
+    def receive(self, width: int) -> Activations:
+        """What the previous stage sent: one row for each token. Called once, if at all."""
+
+    def send(self, x: Activations) -> None:
+        """Hand one row for each token to the next stage. Called once, as the last op."""
 
 
 class Model(Protocol):
-    """An architecture with its weights. A back end may call each method once and replay its ops."""
+    """One rank's part of an architecture, with its weights.
 
-    def forward(self, ops: Ops) -> Activations:
-        """The final hidden states of the rows whose logits are wanted."""
+    A back end may call each method once and replay its ops, so they cannot depend on data.
+    """
 
-    def logits(self, ops: Ops, hidden: Activations) -> Activations: ...
+    def forward(self, ops: Ops) -> Activations | None:
+        """The final hidden states of the rows whose logits are wanted, on the last stage."""
+
+    def logits(self, ops: Ops, hidden: Activations) -> Activations:
+        """The logits over the whole vocabulary. Only the last stage has them."""

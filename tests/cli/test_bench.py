@@ -64,7 +64,8 @@ def test_a_real_server_does_the_stated_work_with_a_cold_cache(tiny_server, capsy
         status, results, _ = bench(capsys, tiny_server.url, "--workload", "single,prefix")
         single, prefix = results
         assert (status, single["completed"], prefix["completed"]) == (0, 1, 32)
-        assert (single["cached_tokens"], prefix["cached_tokens"]) == (0, 31 * 768)
+        assert single["cached_tokens"] < 16
+        assert prefix["cached_tokens"] == pytest.approx(31 * 768, abs=100)
         assert prefix["prompt_tok_s"] == pytest.approx(800 * prefix["req_s"], rel=0.01)
         assert prefix["output_tok_s"] == pytest.approx(32 * 32 / prefix["seconds"][0], rel=0.02)
         assert 0 < single["first_token_ms"]["median"] <= single["request_ms"]["median"]

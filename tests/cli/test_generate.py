@@ -98,8 +98,8 @@ def test_a_run_that_is_cut_short_keeps_what_has_finished(tiny_model, tmp_path, e
         "sampling_params": {"max_new_tokens": 10**6, "ignore_eos": True, "n": 64},
     }
     short = {"prompt": "b", "max_new_tokens": 1}
-    # The third line ends long before the first, and waits to be written behind the second.
-    source = write_lines(tmp_path / "in.jsonl", short | {"max_new_tokens": 200}, endless, short)
+    # The third line ends at once, and its result waits to be written behind the second.
+    source = write_lines(tmp_path / "in.jsonl", short, endless, "broken")
     target = tmp_path / "out.jsonl"
     flags = ["--input", source, "--output", target, "--max-running-requests", "100", *GREEDY]
     with subprocess.Popen(
@@ -118,6 +118,13 @@ def test_a_run_that_is_cut_short_keeps_what_has_finished(tiny_model, tmp_path, e
     assert (run.returncode, b"Traceback" in err) == (status, False)
     assert [result["line"] for result in read_results(target)] == [1, 3]
     wait_until(lambda: all(map(is_gone, children)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk(tiny_model, capsys):
+    flags = ["--output", "/dev/full", "--max-new-tokens", "1", *GREEDY]
+    assert main(["generate", str(tiny_model), "Hello", *flags]) == 1
+    assert "cannot write the result of line 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -142,5 +142,8 @@ def _output(args: argparse.Namespace) -> Iterator[TextIO]:
         file = path.open("a", encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"cannot write {args.output}: {error.strerror}") from None
-    with file:
+    try:
         yield file
+    finally:
+        with suppress(OSError):  # each result was flushed, so a full disk is reported already
+            file.close()

@@ -2,17 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
+from treadle.config.model_config import ModelConfig
 from treadle.messages import TokenizedRequest, TokenLogprob
+
+
+@dataclass(frozen=True)
+class CacheTraits:
+    """What the prefix cache needs to know of the whole model, whatever part a rank holds."""
+
+    window: int = 0  # the widest of the window layers; 0 if there is none
+    turn_end_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        return cls(max(cache.window for cache in config.layer_caches), config.eos_token_ids)
 
 
 @dataclass(slots=True)
 class Chunk:
     """One request's share of a step: compute positions `start` to `end`, then those of `draft`.
 
-    A chunk that reaches the end of `token_ids` samples, unless `max_new_tokens` is 0. The lists
-    are the scheduler's own, and stay unchanged until the step's results are taken.
+    A chunk that reaches the end of `token_ids` samples, unless `max_new_tokens` is 0. One that
+    ends past it runs ahead: its one token is the one that the step before it samples.
+
+    The lists are the scheduler's own. They stay valid until this step's results are taken, but
+    may grow, or name other pages with the same contents, once an earlier step's are.
     """
 
     request: TokenizedRequest
@@ -24,6 +40,17 @@ class Chunk:
     # Report the logprobs of the prompt tokens from this position on that the chunk predicts:
     # those at max(score_from, start + 1) <= position <= min(end, prompt length - 1).
     score_from: int | None = None
+    # For window layers, from their own pool. Indexed like `pages`, but an entry that lies wholly
+    # before the window of the chunk's first token may be -1.
+    window_pages: list[int] = field(default_factory=list)
+    # For recurrent layers; -1 is none. A chunk at position 0 starts from zeros.
+    state_slot: int = -1  # the request's working state
+    restore_from: int = -1  # copy this slot into `state_slot` before the chunk
+    save_to: int = -1  # copy `state_slot` into this one after the chunk
+    window_pages: list[int] = field(default_factory=list)
+    state_slot: int = -1
+    restore_from: int | None = None
+    save_to: int | None = None
 
 
 @dataclass(slots=True)
@@ -37,7 +64,17 @@ class ChunkResult:
 
 
 class Runner(Protocol):
-    """Owns the weights and the KV memory. The scheduler owns the page numbers."""
+    """Owns the weights and the caches' memory. The scheduler owns the page and slot numbers.
+
+    Each layer must run the steps in their order, since a request may be in several at once.
+    """
+
+    @property
+    def cache_traits(self) -> CacheTraits: ...
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether chunks may run ahead. If not, the steps in flight are pipeline stages."""
 
     @property
     def max_steps_in_flight(self) -> int:

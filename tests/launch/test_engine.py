@@ -156,7 +156,8 @@ def test_a_dead_engine_raises_and_frees_its_other_processes(tiny_model):
 
 
 def test_a_forgotten_engine_ends_after_its_last_stream(tiny_model):
-    engine = Engine(tiny_model, num_prompts=3)
+    with pytest.warns(UserWarning, match="--port needs a server"):
+        engine = Engine(tiny_model, num_prompts=3, port=1234)
     assert engine.server_args.max_running_requests == 3
     children, stream = processes_of(engine), engine.generate("Hi", GREEDY, stream=True)
     del engine
@@ -286,6 +287,23 @@ def test_a_fork_neither_ends_the_engine_nor_keeps_it_alive(tiny_model):
         tiny_model,
     )
     assert done.stdout == "gone\n", done.stderr
+
+
+def test_launch_server_says_how_to_run_it_beside_an_event_loop(tiny_model):
+    async def in_a_notebook():
+        treadle.launch_server(treadle.ServerArgs(tiny_model))
+
+    with pytest.raises(ConfigError, match="in a thread"):
+        asyncio.run(in_a_notebook())
+    done = run_script(
+        "import sys, threading, treadle\n"
+        "ready, args = threading.Event(), treadle.ServerArgs(sys.argv[1], port=0)\n"
+        "serve = lambda: treadle.launch_server(args, launch_callback=ready.set)\n"
+        "threading.Thread(target=serve, daemon=True).start()\n"
+        "ready.wait()",
+        tiny_model,
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr
 
 
 def test_the_function_launch_server_is_not_hidden_by_the_module():

@@ -1,6 +1,11 @@
 """The examples, run as a user runs them."""
 
 import json
+import re
+import subprocess
+import sys
+
+import pytest
 
 from tests.servers import ROOT, Server, generate_body, serve
 
@@ -56,3 +61,26 @@ def test_redaction_hides_an_address_that_spans_tokens(tiny_model):
     texts = [json.loads(event.removeprefix("data: "))["text"] for event in events]
     assert texts[-1] == "Write to [address] today"
     assert all(texts[-1].startswith(text) for text in texts)
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_script_in_the_engine_page_runs():
+    [script] = python_blocks("engine.md")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Paris" in done.stdout
+
+
+def test_the_scripts_in_the_customizing_page_run(tiny_model):
+    server_script, engine_class = python_blocks("customizing.md")
+    with serve(tiny_model, "--longest-prompt", 5, program=("-c", server_script)) as server:
+        assert "too long" in server.post("/generate", generate_body(text="word " * 9)).text
+    names = {"__name__": "__main__"}
+    exec(server_script.rpartition("treadle.launch_server")[0] + engine_class, names)
+    with names["StrictEngine"](tiny_model, longest_prompt=5) as engine:
+        assert engine.generate("word", {"max_new_tokens": 1})["output_ids"]
+        with pytest.raises(ValueError, match="too long"):
+            engine.generate("word " * 9)

@@ -5,8 +5,10 @@ import re
 import signal
 import socket
 import time
+from contextlib import suppress
 from http.client import IncompleteRead
 
+import httpx2
 import psutil
 import pytest
 
@@ -47,8 +49,10 @@ def test_the_port_is_held_while_the_model_loads(tiny_model):
     port = free_port()
     with Server(tiny_model, "--port", port, "--hang-in", "scheduler", program=RIGGED) as first:
         first.wait_for_log("visited scheduler")
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(("127.0.0.1", port))
+        url = f"http://127.0.0.1:{port}"
+        for reply in (first.get(f"{url}/health"), first.post(f"{url}/generate", "x" * 10**6)):
+            assert reply.status_code == 503
+            assert reply.json()["error"]["message"] == "the model is loading"
         with Server(tiny_model, "--port", port) as second:
             assert second.wait_for_exit() == 2
 
@@ -76,7 +80,7 @@ def test_the_context_is_fitted_to_a_small_pool_and_the_server_survives_its_limit
 
 def test_missing_weights_end_the_start_in_one_line(tmp_path):
     (write_tiny_model(tmp_path) / "model.safetensors").unlink()
-    with Server(tmp_path) as server:
+    with Server(tmp_path, "--max-total-tokens", 8192) as server:
         assert server.wait_for_exit() == 1
         [line] = server.log().splitlines()
         assert "model.safetensors" in line
@@ -202,6 +206,22 @@ def test_the_deadline_or_a_second_signal_ends_the_drain(tiny_model, deadline):
             assert stream.last_event()["error"]["message"] == "the server is shutting down"
 
 
+def test_the_deadline_holds_while_a_worker_is_still_starting(tiny_model):
+    flags = (*TWO_WORKERS, "--hang-in", "other-worker", "--drain-timeout", 0, "--port", free_port())
+    with Server(tiny_model, *flags, program=RIGGED) as server:
+
+        def first_worker_is_up():
+            with suppress(httpx2.TransportError):
+                return "warming up" in server.get(f"http://127.0.0.1:{flags[-1]}/health").text
+
+        wait_until(first_worker_is_up)
+        children = server.children()
+        server.process.terminate()
+        assert server.wait_for_exit() == 0
+        assert READY_LINE not in server.log()
+        assert_nothing_is_left(server, children)
+
+
 @pytest.mark.parametrize("place", ["first-worker", "scheduler", "warm-up", "callback"])
 def test_ctrl_c_is_clean_at_any_moment(tiny_model, place):
     with Server(tiny_model, "--hang-in", place, program=RIGGED) as server:
@@ -232,9 +252,9 @@ def test_a_frozen_scheduler_turns_health_off_and_fails_requests_until_it_thaws(t
 
 
 def test_a_prefill_longer_than_the_health_timeout_is_healthy(tiny_model):
-    flags = (*SLOW, "--max-tokens", 5, "--health-timeout", 2, "--watchdog-timeout", 2)
+    flags = (*SLOW, "--max-tokens", 5, "--health-timeout", 3, "--watchdog-timeout", 3)
     with serve(tiny_model, *flags, program=RIGGED) as server:
-        stream = OpenStream(server, 1, text=None, input_ids=[9] * 800)  # 160 steps: over 3 s
+        stream = OpenStream(server, 1, text=None, input_ids=[9] * 1000)  # 200 steps: over 4 s
         polls = 0
         while server.get("/get_load").json()[0]["num_reqs"]:
             assert server.get("/health").status_code == 200

@@ -16,6 +16,7 @@ def server(tiny_model):
     with serve(tiny_model, *flags, "--motto", "go on", program=RIGGED) as server:
         server.wait_for_log("visited callback")
         yield server
+        assert "Traceback" not in server.log(), server.log()
 
 
 def pids_that_visited(server, place):

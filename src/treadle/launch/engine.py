@@ -1,6 +1,7 @@
 """`Engine`: the whole engine behind Python methods, with no port."""
 
 import os
+import warnings
 import weakref
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -20,9 +21,13 @@ from treadle.text.fields import Fields
 from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
 from treadle.text.tokenizer_manager import TokenizerManager
 
-_NEED_A_SERVER = (
+_REFUSED = (
     *("tokenizer_worker_num", "grpc_mode", "enable_metrics"),
     *("api_key", "admin_api_key", "allowed_origins"),
+)
+_HARMLESS = (
+    *("host", "port", "drain_timeout", "health_timeout"),
+    *("sse_keepalive_interval", "force_stream_usage"),
 )
 
 
@@ -52,7 +57,7 @@ class Engine:
             server_args = self.server_args_class.from_keywords(**{"log_level": "error", **fields})
         elif fields:
             raise ConfigError(f"give server_args or keywords, not both: {', '.join(fields)}")
-        _refuse_server_settings(server_args)
+        _check_server_settings(server_args)
         with ExitStack() as stack:
             supervisor = stack.enter_context(Supervisor())
             # Read from the class, a hook works whether or not it was wrapped in `staticmethod`.
@@ -208,12 +213,13 @@ def _generate_call(
     return GenerateCall(values, names={"text": "prompt"}, trace_headers=trace_headers)
 
 
-def _refuse_server_settings(server_args: ServerArgs) -> None:
+def _check_server_settings(server_args: ServerArgs) -> None:
     for flag in flags_of(ServerArgs):
         is_from_environment = flag.env is not None and flag.env in os.environ
-        is_set = getattr(server_args, flag.field) != flag.default and not is_from_environment
-        if flag.field in _NEED_A_SERVER and is_set:
-            raise ConfigError(
-                f"{flag.name} needs a server, and an Engine has no port: "
-                "drop it or use launch_server"
-            )
+        if is_from_environment or getattr(server_args, flag.field) == flag.default:
+            continue
+        problem = f"{flag.name} needs a server, and an Engine has no port"
+        if flag.field in _REFUSED:
+            raise ConfigError(f"{problem}: drop it or use launch_server")
+        if flag.field in _HARMLESS:
+            warnings.warn(f"{problem}: it is ignored", stacklevel=3)

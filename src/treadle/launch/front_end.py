@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from treadle.launch.threads import in_daemon_thread
 from treadle.messages import GetLoad
@@ -23,20 +23,18 @@ async def front_end(manager: TokenizerManager) -> AsyncIterator[list[Observer]]:
     It yields the observers that the arguments ask for, to be attached when requests should count.
     """
     args = manager.server_args
-    watchdog = asyncio.create_task(_watch(manager))
-    tracer = None
-    try:
+    observers: list[Observer] = []
+    async with AsyncExitStack() as stack:
         if args.enable_trace:
             from treadle.telemetry.traces import Tracer
 
             tracer = Tracer(args.otlp_traces_endpoint, args.model_name)
+            observers.append(tracer)
+            stack.push_async_callback(_give_a_moment, tracer.close)
+        stack.callback(manager.close)
         await manager.control(GetLoad())
-        yield [tracer] if tracer else []
-    finally:
-        watchdog.cancel()
-        manager.close()
-        if tracer:
-            await asyncio.wait([in_daemon_thread(tracer.close)], timeout=_SECONDS_TO_FLUSH)
+        stack.callback(asyncio.create_task(_watch(manager)).cancel)
+        yield observers
 
 
 def stuck_message(seconds: float) -> str:
@@ -54,6 +52,10 @@ async def _watch(manager: TokenizerManager) -> None:
         if is_stuck:
             message = stuck_message(args.watchdog_timeout)
             manager.fail_all(message)
-            if not was_stuck and not manager.has_failed:
+            if not was_stuck and not manager.engine_failure:
                 logger.error("Failing open requests, as %s (see --watchdog-timeout)", message)
         was_stuck = is_stuck
+
+
+async def _give_a_moment(flush: Callable[[], None]) -> None:
+    await asyncio.wait([in_daemon_thread(flush)], timeout=_SECONDS_TO_FLUSH)

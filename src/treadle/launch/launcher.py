@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.config.machine import available_memory
+from treadle.config.devices import choose_backend, memory_for_plan
 from treadle.config.model_config import load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.planner import make_plan
@@ -94,7 +94,9 @@ def _planned(server_args: ServerArgs, num_prompts: int | None) -> ServerArgs:
 
         check_trace_settings(server_args.otlp_traces_endpoint)
     model_config = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
-    plan = make_plan(server_args, model_config, available_memory(), num_prompts)
+    server_args = choose_backend(server_args, model_config)
+    memory = memory_for_plan(server_args, model_config)
+    plan = make_plan(server_args, model_config, memory, num_prompts)
     planned = plan.apply(server_args)
     check_supported(model_config)
     for notice in plan.notices:

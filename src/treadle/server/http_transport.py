@@ -5,7 +5,7 @@ import asyncio
 import uvicorn
 
 from treadle.server.app import create_app
-from treadle.server.launch_port import bind
+from treadle.server.launch_port import listen
 from treadle.server.service import Service
 
 # Longer than clients and load balancers keep a connection, so that they never reuse a closed one.
@@ -36,7 +36,7 @@ class HttpTransport:
 
     async def start(self) -> None:
         shared = self._args.tokenizer_worker_num > 1
-        await self._server.startup([bind(self._args.host, self._port, shared)])
+        await self._server.startup([listen(self._args.host, self._port, shared)])
         self._clock = asyncio.create_task(self._keep_date_current())
 
     async def stop(self) -> None:

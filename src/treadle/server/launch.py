@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import gc
 import resource
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -67,7 +68,7 @@ def launch_server(
         from treadle.server.launch_run import Run
 
         for port in ports:
-            port.hand_over()
+            port.close()
         Run(launched, children, supervisor, signals, marks).serve(
             execute_warmup_func, launch_callback
         )
@@ -78,8 +79,8 @@ def _checked_copy(server_args: ServerArgs) -> ServerArgs:
     server_args.check()
     if server_args.grpc_mode and not all(map(find_spec, _GRPC_MODULES)):
         raise ConfigError("--grpc-mode needs gRPC: pip install 'treadle[grpc]'")
-    if server_args.metrics_port is not None and not server_args.grpc_mode:
-        raise ConfigError("--metrics-port is for --grpc-mode; over HTTP, /metrics is on --port")
+    if "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop():
+        raise ConfigError("launch_server runs its own event loop: call it in a thread of its own")
     return server_args
 
 

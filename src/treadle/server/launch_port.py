@@ -2,48 +2,63 @@
 
 import errno
 import socket
+import threading
+from contextlib import suppress
 
 from treadle.errors import ConfigError
 
+_BODY = b'{"error": {"message": "the model is loading", "type": "server_error"}}'
+_LOADING = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
+    b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
+)
+
 
 class Reservation:
-    """Holds a port without listening, so that clients are refused at once and not kept waiting."""
+    """Holds a port, and answers every caller with 503, until a transport can take over."""
 
     def __init__(self, host: str, port: int, flag: str = "--port") -> None:
         try:
-            self._socket = bind(host, port)
+            self._socket = listen(host, port)
         except (OSError, UnicodeError) as error:
             in_use = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
-            reason = getattr(error, "strerror", None) or error
+            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
             raise ConfigError(
                 f"cannot listen on {authority(host, port)}: {reason}. "
                 f"Choose another {flag if in_use else '--host'}"
             ) from None
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         self.port: int = self._socket.getsockname()[1]
-
-    def hand_over(self) -> None:
-        """Let the transports bind the port."""
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread
         self._socket.close()
 
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection, _ = self._socket.accept()
+                threading.Thread(target=_turn_away, args=(connection,), daemon=True).start()
 
-def bind(host: str, port: int, shared: bool = False) -> socket.socket:
-    """With `shared`, every worker binds its own socket and the kernel deals out connections."""
-    found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-    family, kind, protocol, _, address = min(found)  # IPv4 first, for `localhost`
-    bound = socket.socket(family, kind, protocol)
-    try:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if shared:
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        bound.bind(address)
-    except OSError:
-        bound.close()
-        raise
-    return bound
+
+def _turn_away(connection: socket.socket) -> None:
+    with connection, suppress(OSError):
+        connection.settimeout(1)
+        connection.recv(2**16)
+        connection.sendall(_LOADING)
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(2**16):  # closing on an unread body would reset the connection
+            pass
+
+
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
+    """With `shared`, every worker has its own socket and the kernel deals out connections."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found)  # IPv4 first, for `localhost`
+    return socket.create_server(
+        address, family=family, reuse_port=shared, dualstack_ipv6=host == "::"
+    )
 
 
 def authority(host: str, port: int) -> str:
@@ -52,4 +67,4 @@ def authority(host: str, port: int) -> str:
 
 def reachable_host(host: str) -> str:
     """Where this machine reaches a server that listens on `host`."""
-    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

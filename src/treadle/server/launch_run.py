@@ -51,16 +51,15 @@ class Run:
     async def _serve(
         self, warm_up: Callable[[ServerArgs], object], callback: Callable[[], object] | None
     ) -> None:
-        self._signals.stop_interrupting()
+        signals = _queue_of(self._signals)
         failure = asyncio.wrap_future(self._supervisor.failure)
         opening = asyncio.create_task(self._open(warm_up, callback))
-        await _first_of(failure, self._signals.first.wait())
+        await _first_of(failure, signals.get())
         opening.cancel()
         if not failure.done():
-            logger.info(
-                "Draining for up to %g s; signal again to stop now", self._args.drain_timeout
-            )
-            await _first_of(failure, self._signals.second.wait(), self._on_all("drain"))
+            seconds = self._args.drain_timeout
+            logger.info("Draining for up to %g s; signal again to stop now", seconds)
+            await _first_of(failure, signals.get(), self._on_all("drain"), asyncio.sleep(seconds))
         error = failure.result() if failure.done() else None
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_STOP):
@@ -104,6 +103,13 @@ class Run:
         children = [child for child in self._children if child.is_alive or method != "stop"]
         remote = [asyncio.wrap_future(child.ask((method, arguments))) for child in children]
         await asyncio.gather(getattr(self._local, method)(*arguments), *remote)
+
+
+def _queue_of(signals: StopSignals) -> asyncio.Queue[None]:
+    loop = asyncio.get_running_loop()
+    queue: asyncio.Queue[None] = asyncio.Queue()
+    signals.redirect(lambda: loop.is_closed() or loop.call_soon_threadsafe(queue.put_nowait, None))
+    return queue
 
 
 async def _first_of(failure: asyncio.Future[TreadleError], *others: Awaitable[Any]) -> None:

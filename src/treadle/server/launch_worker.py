@@ -49,7 +49,7 @@ class Worker:
         gc.freeze()  # later collections skip all that was loaded, so they cannot stall a stream
 
     async def drain(self) -> None:
-        await self._service.drain(self._service.server_args.drain_timeout)
+        await self._service.drain(timeout=None)  # the main process keeps the deadline
 
     async def stop(self, reason: str) -> None:
         self._manager.fail_all(reason, final=True)
@@ -61,16 +61,17 @@ class Worker:
     async def _lifespan(self) -> AsyncIterator[None]:
         """Tracing, metrics and the transports with their keys, for any number of workers."""
         args = self._service.server_args
-        async with front_end(self._manager) as self._observers, AsyncExitStack() as listening:
+        async with front_end(self._manager) as self._observers, AsyncExitStack() as stack:
             if args.enable_metrics:
                 from treadle.telemetry.metrics import Metrics
 
                 folder = self._manager.port_args.directory
                 self._service.metrics = Metrics(folder, args.metrics_prefix, args.model_name)
                 self._observers.append(self._service.metrics)
+                stack.callback(self._service.metrics.close)
             for transport in _transports(self._service):
                 await transport.start()
-                listening.push_async_callback(transport.stop)
+                stack.push_async_callback(transport.stop)
             yield
 
 

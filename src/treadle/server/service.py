@@ -52,7 +52,7 @@ class Service:
 
     async def health_problem(self) -> str | None:
         """Why no traffic should come here, or None. It does not wait for a step to end."""
-        if self.is_draining or self.tokenizer_manager.has_failed:
+        if self.is_draining or self.tokenizer_manager.engine_failure:
             return SHUTTING_DOWN
         if not self.is_warm:
             return "the server is warming up"
@@ -73,7 +73,7 @@ class Service:
             if not self._open_calls:
                 self._idle.set()
 
-    async def drain(self, timeout: float) -> None:
+    async def drain(self, timeout: float | None) -> None:
         """Refuse new calls, and wait up to `timeout` seconds for the open ones."""
         self.is_draining = True
         with suppress(TimeoutError):

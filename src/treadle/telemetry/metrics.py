@@ -17,6 +17,7 @@ from treadle.telemetry.records import RequestRecord
 
 _REQUEST_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 2, 4, 8, 20, 40, 80, 200, 400, 2400)
 _TOKEN_BUCKETS = (0.002, 0.004, 0.008, 0.015, 0.025, 0.04, 0.06, 0.1, 0.2, 0.4, 1, 2, 4, 8)
+_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS", "PATCH"})
 
 
@@ -26,7 +27,8 @@ class Metrics:
     def __init__(self, folder: str, prefix: str, model_name: str) -> None:
         self._folder, self._prefix, self._model_name = folder, prefix, model_name
         # The library reads its mode from the environment once, and a plug-in may have imported it.
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        self._earlier = os.environ.get(_FOLDER_VARIABLE), values.ValueClass
+        os.environ[_FOLDER_VARIABLE] = folder
         values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]
         self._requests = self._counter("num_requests_total", "Requests that ended")
         self._aborted = self._counter("num_aborted_requests_total", "Aborted, refused or failed")
@@ -86,6 +88,14 @@ class Metrics:
         """All workers' metrics. Without `load`, the gauges are absent instead of stale."""
         stored = MultiProcessCollector(None, self._folder).collect()  # type: ignore[no-untyped-call]
         return generate_latest(_Snapshot([*stored, *(self._from_load(load) if load else ())]))
+
+    def close(self) -> None:
+        """Give the library back to the program, since the folder is about to go."""
+        folder, values.ValueClass = self._earlier
+        if folder is None:
+            del os.environ[_FOLDER_VARIABLE]
+        else:
+            os.environ[_FOLDER_VARIABLE] = folder
 
     def _from_load(self, load: Load) -> Iterator[Metric]:
         gauge, counter = GaugeMetricFamily, CounterMetricFamily

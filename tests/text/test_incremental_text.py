@@ -155,7 +155,7 @@ def test_stop_strings_wait_for_min_new_tokens(byte_level):
     assert joined(byte_level.run(ids, stop_regex=[r"\."], min_new_tokens=5)) == "a. b. c"
 
 
-@pytest.mark.parametrize("pattern", ["(", "a*", "(a{1000}){1000}", r"\p{Nope}"])
+@pytest.mark.parametrize("pattern", ["(", "a*", "(a{1000}){1000}", r"\p{Nope}", "a|(?R)", "(?x)a"])
 def test_a_useless_stop_regex_is_refused(pattern):
     with pytest.raises(ValueError):
         compile_stop_regex(pattern)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
@@ -18,6 +19,7 @@ from treadle.messages import Cancel, Finish, GetLoad, Opened, Output, StepOutput
 from treadle.text import limits
 from treadle.text.detokenizer_manager import DetokenizerManager
 from treadle.text.inputs import GenerateInput
+from treadle.text.results import GenerateCall
 from treadle.text.tokenizer_manager import TokenizerManager
 
 LENGTH = Finish("length")
@@ -119,6 +121,8 @@ def test_truncation_keeps_the_first_token_and_the_end(run):
         await rig.start(input_ids=list(range(100)), max_new_tokens=4)
         assert rig.requests[0].input_ids == [0, *range(41, 100)]
         assert rig.requests[0].sampling.max_new_tokens == 4
+        await rig.start("cat " * 100_000 + "the sat", max_new_tokens=4)
+        assert rig.requests[0].input_ids == rig.manager.tokenizer.encode("cat " * 57 + "the sat")
 
     run(script, allow_auto_truncate=True)
 
@@ -219,11 +223,30 @@ def test_one_bad_prompt_keeps_its_whole_call_from_the_scheduler(run):
         good = GenerateInput(text="cat")
         many = GenerateInput(text="cat", sampling_params={"n": limits.MAX_N})
         odd = GenerateInput(text="cat", sampling_params={"custom_params": {"a": object()}})
-        for inputs in ([good, GenerateInput(input_ids=[300])], [good, odd], [many] * 65):
-            with pytest.raises(RequestError):
+        heavy = replace(many, sampling_params={"n": 100, "custom_params": {"a": "b" * 2**20}})
+        scored = replace(many, text="cat " * 50, return_logprob=True, logprob_start_len=0)
+        for inputs, reason in (
+            ([good, GenerateInput(input_ids=[300])], "input_ids holds 300"),
+            ([good, odd], "custom_params must hold plain data"),
+            ([many] * 65, "16384 replies"),
+            ([heavy], "bytes of token ids and settings"),
+            ([replace(scored, top_logprobs_num=200)] * 2, "prompt logprobs"),
+        ):
+            with pytest.raises(RequestError, match=reason):
                 await rig.manager.submit(inputs)
         await rig.start("sat \ud83d", stop="\udc00")
         assert rig.manager.tokenizer.decode(rig.requests[0].input_ids) == "sat \ufffd"
+
+    run(script)
+
+
+def test_a_caller_in_the_process_may_send_a_larger_batch(run):
+    async def script(rig):
+        size = limits.MAX_SEQUENCES + 1
+        call = GenerateCall({"input_ids": [[7]] * size}, bounded=False)
+        submitted = asyncio.create_task(call.submit(rig.manager))
+        assert len((await rig.next_message()).requests) == size
+        submitted.cancel()
 
     run(script)
 

@@ -6,6 +6,7 @@ import logging
 from treadle.config.model_files import fetch_metadata
 from treadle.config.port_args import PortArgs
 from treadle.config.server_args import ServerArgs
+from treadle.errors import RequestError
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (
     Cancel,
@@ -83,7 +84,7 @@ class _OpenRequest:
 class DetokenizerManager:
     """Subclasses may override `transform_text`, `hold_back` and `on_request_finished`.
 
-    If one of them raises, that request alone fails.
+    If one of them raises, that request alone fails: a `RequestError` reaches its caller.
     """
 
     def __init__(self, server_args: ServerArgs, port_args: PortArgs) -> None:
@@ -146,26 +147,19 @@ class DetokenizerManager:
 
     def _process(self, request: _OpenRequest, output: Output) -> None:
         try:
-            try:
-                self._add_text(request, output)
-            except Exception as error:
-                _fail(request.opened, output, error)
-            if output.finish:
-                self.on_request_finished(request.opened, output.finish)
+            self._add_text(request, output)
         except Exception as error:
             _fail(request.opened, output, error)
+        if output.finish:
+            try:
+                self.on_request_finished(request.opened, output.finish)
+            except Exception as error:
+                _fail(request.opened, output, error)
 
     def _add_text(self, request: _OpenRequest, output: Output) -> None:
         if request.text is None:
             return
-        try:
-            request.text.add_text(output)
-        except TimeoutError:
-            output.text = ""
-            output.finish = Finish(
-                "abort", message="stop_regex takes too long to match", status=400
-            )
-            return
+        request.text.add_text(output)
         text = request.held + output.text
         if text:
             held = 0 if output.finish else self.hold_back(request.opened, text)
@@ -180,6 +174,9 @@ class DetokenizerManager:
 
 
 def _fail(request: Opened, output: Output, error: Exception) -> None:
-    logger.error("Detokenizing request %r failed", request.rid, exc_info=error)
     output.text, output.token_ids, output.logprobs = "", [], []  # they may be what was to be hidden
+    if isinstance(error, RequestError):
+        output.finish = Finish("abort", message=error.message, status=error.status)
+        return
+    logger.error("Detokenizing request %r failed", request.rid, exc_info=error)
     output.finish = Finish("abort", message="detokenizing failed; see the server's log", status=500)

@@ -104,13 +104,15 @@ class Fields:
             raise self.must_be(key, "a list of token ids")
         if len(ids) > max_items:
             raise self.error(key, f"has {len(ids)} token ids; the limit is {max_items}")
-        # The usual case takes no Python loop.
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
-            return list(ids)
-        for token_id in ids:
-            if not _is_integer(token_id) or not 0 <= token_id < vocab_size:
-                raise self.bad_token_id(key, token_id, vocab_size)
-        return [int(token_id) for token_id in ids]
+        # One check per type, not per id, so that a long list takes no Python loop.
+        types = list(map(type, ids))
+        for kind in set(types):
+            if kind is bool or not issubclass(kind, Integral):
+                raise self.bad_token_id(key, list(ids)[types.index(kind)], vocab_size)
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < vocab_size:
+                raise self.bad_token_id(key, extreme, vocab_size)
+        return list(map(int, ids))
 
     def bad_token_id(self, key: str, value: object, vocab_size: int) -> RequestError:
         return self.error(key, f"holds {shown(value)}; token ids are from 0 to {vocab_size - 1}")

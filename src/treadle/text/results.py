@@ -33,7 +33,7 @@ GENERATE_FIELDS = frozenset(
 
 
 class GenerateCall:
-    """The fields of `/generate`. `names` renames them in errors."""
+    """The fields of `/generate`. `names` renames them in errors; `bounded` is `submit`'s."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class GenerateCall:
         *,
         names: dict[str, str] | None = None,
         trace_headers: dict[str, str] | None = None,
+        bounded: bool = True,
     ) -> None:
         fields = Fields(values, names)
         for key in _UNSUPPORTED:
@@ -49,16 +50,20 @@ class GenerateCall:
                 raise fields.error(key, "is not supported")
         self.stream = fields.boolean("stream")
         self._text_in_logprobs = fields.boolean("return_text_in_logprobs")
-        batch_size = _batch_size(fields)
+        self._bounded = bounded
+        batch_size = _batch_size(fields, bounded)
         self._is_batch = batch_size is not None
         items = [values] if batch_size is None else _split_batch(fields, batch_size)
         self.inputs = [_to_input(item, names or {}, trace_headers or {}) for item in items]
         for request in self.inputs:
             request.stream = self.stream
 
+    async def submit(self, manager: TokenizerManager) -> Generation:
+        return await manager.submit(self.inputs, bounded=self._bounded)
+
     async def run(self, manager: TokenizerManager) -> Result | list[Result]:
         """Submit it and wait for the whole result: a list for a batch or `n` > 1."""
-        generation = await manager.submit(self.inputs)
+        generation = await self.submit(manager)
         results = [
             self._builder(manager, sequence).add(output)
             for sequence, output in zip(
@@ -70,7 +75,7 @@ class GenerateCall:
     async def results(
         self, manager: TokenizerManager, generation: Generation
     ) -> AsyncGenerator[Result, None]:
-        """The stream of cumulative results, given `await manager.submit(call.inputs)`."""
+        """The stream of cumulative results, given what `submit` returned."""
         builders = [self._builder(manager, sequence) for sequence in generation.sequences]
         is_indexed = self._is_batch or len(builders) > 1
         async with generation:
@@ -88,14 +93,16 @@ def _is_nested(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(item, list) for item in value[:1])
 
 
-def _batch_size(fields: Fields) -> int | None:
+def _batch_size(fields: Fields, bounded: bool) -> int | None:
     text, input_ids = fields.get("text"), fields.get("input_ids")
     if not isinstance(text, list) and not _is_nested(input_ids):
         return None
     key = "text" if isinstance(text, list) else "input_ids"
     size = len(fields.get(key))
-    if not 0 < size <= limits.MAX_SEQUENCES:
-        raise fields.error(key, f"must hold 1 to {limits.MAX_SEQUENCES} prompts, not {size}")
+    if not size:
+        raise fields.error(key, "is empty")
+    if bounded and size > limits.MAX_SEQUENCES:
+        raise fields.error(key, f"has {size} prompts; the limit is {limits.MAX_SEQUENCES}")
     return size
 
 

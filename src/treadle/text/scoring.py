@@ -67,7 +67,7 @@ def _prompts(fields: Fields, vocab_size: int) -> list[Any]:
         kind = "strings" if isinstance(query, str) else "lists of token ids"
         raise fields.must_be("items", f"a list of {kind}, like the query")
     # Each prompt holds a copy of the query.
-    if len(items) > limits.MAX_SEQUENCES or len(items) * len(query) > limits.MAX_BATCH_TOKENS:
+    if len(items) > limits.MAX_SEQUENCES or len(items) * len(query) > limits.MAX_BODY_BYTES:
         raise fields.error("items", "are too many for one request with this query")
     item_first = fields.boolean("item_first")
     return [item + query if item_first else query + item for item in items]

@@ -69,6 +69,14 @@ class Tokenizer:
                 return True
         return False
 
+    def without_middle(self, text: str, num_tokens: int) -> str:
+        """Drop what lies between its start and an end that has well over that many tokens."""
+        kept = _PIECE_CHARS
+        while (kept := 2 * kept) < len(text) - _PIECE_CHARS:
+            if self.is_far_longer_than(text[-kept:], num_tokens):
+                return text[:_PIECE_CHARS] + text[-kept:]
+        return text
+
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
         [text] = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
         return str(text)

@@ -28,12 +28,11 @@ from treadle.messages import (
     TokenizedRequest,
     ToWorker,
 )
-from treadle.text import limits
 from treadle.text.generation import Generation, Observer, Sequence
 from treadle.text.grammars import GrammarCompiler
 from treadle.text.inputs import GenerateInput
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.validation import Validator, own_fields, prompt_key
+from treadle.text.validation import BatchSize, Validator, own_fields
 
 logger = logging.getLogger(__name__)
 
@@ -101,10 +100,13 @@ class TokenizerManager:
             or self.tokenizer.decode(request.input_ids or [], skip_special_tokens=False)
         )
 
-    async def submit(self, inputs: list[GenerateInput]) -> Generation:
-        """Return once the scheduler has queued them all. On `RequestError`, none runs."""
+    async def submit(self, inputs: list[GenerateInput], *, bounded: bool = True) -> Generation:
+        """Return once the scheduler has queued them all. On `RequestError`, none runs.
+
+        A caller inside this process may lift the limits on the size of the whole batch.
+        """
         self._check_accepting()
-        generation = Generation(await self._make_sequences(inputs), self._cancel)
+        generation = Generation(await self._make_sequences(inputs, bounded), self._cancel)
         self._listen()
         for index, sequence in enumerate(generation.sequences):
             self._open[sequence.request.key] = generation, index
@@ -179,21 +181,16 @@ class TokenizerManager:
         if self.engine_failure is not None:
             raise UnavailableError(self.engine_failure)
 
-    async def _make_sequences(self, inputs: list[GenerateInput]) -> list[Sequence]:
+    async def _make_sequences(self, inputs: list[GenerateInput], bounded: bool) -> list[Sequence]:
         if not inputs:
             raise RequestError("the request has no prompt")
         sequences: list[Sequence] = []
-        received_at, yielded_at, prompt_tokens = time.time(), time.monotonic(), 0
+        received_at, yielded_at, size = time.time(), time.monotonic(), BatchSize()
         for request in inputs:
             replies = await self._sequences_of(request, received_at)
             sequences += replies
-            prompt_tokens += len(replies) * replies[0].prompt_tokens
-            if max(len(inputs), len(sequences)) > limits.MAX_SEQUENCES:
-                problem = f"asks for more than {limits.MAX_SEQUENCES} replies (prompts times n)"
-                raise own_fields(request).error(prompt_key(request), problem)
-            if prompt_tokens > limits.MAX_BATCH_TOKENS:
-                problem = f"has more than {limits.MAX_BATCH_TOKENS} tokens over all its replies"
-                raise own_fields(request).error(prompt_key(request), problem)
+            if bounded:
+                size.add(request, replies[0].request, len(replies))
             if time.monotonic() - yielded_at > _YIELD_AFTER_SECONDS:
                 await asyncio.sleep(0)  # a long batch must not pause other streams
                 yielded_at = time.monotonic()
@@ -242,7 +239,10 @@ class TokenizerManager:
     async def _input_ids(self, request: GenerateInput) -> list[int]:
         if request.text is None:
             return request.input_ids or []
-        ids = await self.tokenize(request.text)
+        text = request.text
+        if self.server_args.allow_auto_truncate and len(text) > 6 * self.context_length:
+            text = await asyncio.to_thread(self.tokenizer.without_middle, text, self.context_length)
+        ids = await self.tokenize(text)
         # A tokenizer can have tokens that its model lacks.
         if ids and not 0 <= min(ids) <= max(ids) < self.model_config.vocab_size:
             raise own_fields(request).error("text", "holds a token that the model does not have")

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from treadle.errors import RequestError
-from treadle.messages import LogprobOptions, Sampling, TextOptions
+from treadle.messages import LogprobOptions, Sampling, TextOptions, TokenizedRequest
 from treadle.text import limits
 from treadle.text.fields import Fields, is_number_within, shown
 from treadle.text.grammars import GRAMMAR_KEYS
@@ -69,6 +69,9 @@ class Validator:
             raise fields.error("text", f"or {fields.name('input_ids')} is needed, but not both")
         request.text = fields.string("text", None)
         if request.input_ids is not None:
+            length = len(request.input_ids) if isinstance(request.input_ids, list) else 0
+            if length > self.context_length and not self.truncates:
+                raise self.too_long(request, str(length))
             request.input_ids = fields.token_ids("input_ids", self.vocab_size)
         request.sampling_params = fields.mapping("sampling_params")
 
@@ -166,6 +169,28 @@ class Validator:
         return None
 
 
+class BatchSize:
+    """Adds up a call's sequences. `n` and shared settings multiply what a small body asks for."""
+
+    def __init__(self) -> None:
+        self._sequences = self._bytes = self._prompt_logprobs = 0
+
+    def add(self, request: GenerateInput, tokenized: TokenizedRequest, n: int) -> None:
+        fields, key, logprobs = own_fields(request), prompt_key(request), tokenized.logprobs
+        self._sequences += n
+        self._bytes += n * len(msgspec.msgpack.encode(tokenized))
+        if logprobs and logprobs.prompt_start:
+            positions = len(tokenized.input_ids) - logprobs.prompt_start
+            self._prompt_logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
+        for total, limit, what in (
+            (self._sequences, limits.MAX_SEQUENCES, "replies (prompts times n)"),
+            (self._bytes, limits.MAX_BATCH_BYTES, "bytes of token ids and settings"),
+            (self._prompt_logprobs, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs"),
+        ):
+            if total > limit:
+                raise fields.error(key, f"comes to more than {limit} {what}; split the request")
+
+
 def _refuse_unknown(params: dict[str, Any]) -> None:
     for key in params.keys() - _SAMPLING_KEYS:
         near = difflib.get_close_matches(str(key)[:64], _SAMPLING_KEYS, n=1)
@@ -184,7 +209,7 @@ def _text_options(params: Fields, request: GenerateInput) -> TextOptions | None:
     params.boolean("spaces_between_special_tokens")  # tokenizer.json never adds any
     options = TextOptions(
         stop=params.strings("stop", limits.MAX_STOPS, limits.MAX_STOP_CHARS),
-        stop_regex=params.strings("stop_regex", limits.MAX_STOPS, limits.MAX_STOP_CHARS),
+        stop_regex=params.strings("stop_regex", limits.MAX_STOP_REGEXES, limits.MAX_STOP_CHARS),
         no_stop_trim=params.boolean("no_stop_trim"),
         skip_special_tokens=params.boolean("skip_special_tokens", True),
         continues_prompt=not request.is_chat,

@@ -136,6 +136,7 @@ def test_standard_health_and_reflection(server):
     health = health_pb2_grpc.HealthStub(server.channel)
     expected = health_pb2.HealthCheckResponse(status="SERVING")
     assert health.Check(health_pb2.HealthCheckRequest()) == expected
+    assert health.List(health_pb2.HealthListRequest()).statuses[SERVICE] == expected
     watch = health.Watch(health_pb2.HealthCheckRequest(service=SERVICE))
     assert next(watch) == expected
     watch.cancel()

@@ -19,11 +19,16 @@ from tests.servers import serve, wait_until
 from tests.tiny_model import write_tiny_model
 
 
+def write_model(folder, **config):
+    model = write_tiny_model(folder, max_position_embeddings=2**18, **config)
+    (model / "generation_config.json").write_text('{"eos_token_id": [2, 77]}')
+    return model
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Its context is so long that no request in these tests reaches the end by itself."""
-    model = write_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
-    (model / "generation_config.json").write_text('{"eos_token_id": [2, 77]}')
+    model = write_model(tmp_path_factory.mktemp("long"))
     with serve(model, "--threads", 1, "--sse-keepalive-interval", 0.05) as server:
         server.model = model
         yield server
@@ -111,7 +116,7 @@ def test_a_weight_update_is_all_or_nothing(server, tmp_path):
         return generate(server, input_ids=list(range(40)), return_logprob=True)["meta_info"]
 
     def write(name, **config):
-        return write_tiny_model(tmp_path / name, seed=1, max_position_embeddings=2**18, **config)
+        return write_model(tmp_path / name, seed=1, **config)
 
     before, cut = ask(), write("cut")
     weights = cut / "model.safetensors"
@@ -123,7 +128,8 @@ def test_a_weight_update_is_all_or_nothing(server, tmp_path):
 
     with raw_post(server, {"text": "a", "sampling_params": ENDLESS}) as running:
         wait_for_requests(server, 1)
-        assert update(write("new"), weight_version="v2", abort_all_requests=True).json()["success"]
+        reply = update(write("new"), weight_version="v2", abort_all_requests=True)
+        assert reply.json()["success"], reply.text
         read_until(running, b'"abort"')
     after = ask()
     assert (after["weight_version"], after["cached_tokens"]) == ("v2", 0)

@@ -11,7 +11,10 @@ from treadle.server.keys import bearer_token
 from treadle.server.service import Service
 
 _SERVICE = "/sglang.grpc.scheduler.SglangScheduler"
-_OPEN = {f"{_SERVICE}/HealthCheck", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"}
+_OPEN = {
+    f"{_SERVICE}/HealthCheck",
+    *(f"/grpc.health.v1.Health/{method}" for method in ("Check", "List", "Watch")),
+}
 _ADMIN = {f"{_SERVICE}/Abort", f"{_SERVICE}/FlushCache"}
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,

@@ -177,6 +177,10 @@ class HealthServicer:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         return health_pb2.HealthCheckResponse(status=status)
 
+    async def List(self, request: Any, context: Any) -> Any:
+        reply = health_pb2.HealthCheckResponse(status=await self._status(""))
+        return health_pb2.HealthListResponse(statuses={"": reply, SERVICE_NAME: reply})
+
     async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
         told = None
         while True:

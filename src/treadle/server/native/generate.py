@@ -21,7 +21,7 @@ async def generate(request: Request) -> Response:
     call = GenerateCall(body, trace_headers=http.trace_headers(request))
     if not call.stream:
         return http.json_response(await http.while_connected(request, call.run(manager)))
-    generation = await http.while_connected(request, manager.submit(call.inputs))
+    generation = await http.while_connected(request, call.submit(manager))
     return http.EventStream(generation, _events(call.results(manager, generation)))
 
 

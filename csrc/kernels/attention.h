@@ -8,10 +8,11 @@
 
 namespace {
 
-constexpr int kAttentionTileRows = 6;
+// A tile is at least a page wide, and its sums fit in the registers.
+constexpr int kAttentionTileRows = kRegisters >= 32 || kLanes >= 8 ? 6 : 3;
 
 template <int Rows>
-constexpr int kTileVectors = kRegisters >= 32 || Rows <= 3 ? 4 : 2;
+constexpr int kTileVectors = Rows <= 3 || kRegisters >= 32 ? 4 : 2;
 
 void store_head(const float* key, const float* value, int head_dim, int slot, uint16_t* keys,
                 uint16_t* values) {
@@ -32,17 +33,13 @@ INLINE void score(const AttentionBlock& block, const float* const* queries, int 
     for (int first = 0; first < positions; first += kVectors * kLanes) {
         const uint16_t* const* keys = block.keys + first / kPageSize;
         const uint16_t* const* values = block.values + first / kPageSize;
-        const int in_page = kVectors * kLanes < kPageSize ? first % kPageSize : 0;
         Floats sums[Rows][kVectors] = {};
-        _Pragma("GCC unroll 2") for (size_t d = 0; d < size_t(block.head_dim); d++) {
-            UNROLL for (int v = 0; v < kVectors; v++) {
+        for (size_t d = 0; d < size_t(block.head_dim); d++) {
+            add_outer_product(sums, [&](int row) { return queries[row][d]; }, [&](int v) {
                 const int page = v * kLanes / kPageSize, slot = v * kLanes % kPageSize;
                 if (Fetch && slot == 0) __builtin_prefetch(values[page] + d * kPageSize);
-                const Floats key = load_f16(keys[page] + d * kPageSize + in_page + slot);
-                UNROLL for (int row = 0; row < Rows; row++) {
-                    sums[row][v] = multiply_add(key, splat(queries[row][d]), sums[row][v]);
-                }
-            }
+                return load_f16(keys[page] + d * kPageSize + slot);
+            });
         }
         UNROLL for (int row = 0; row < Rows; row++) {
             UNROLL for (int v = 0; v < kVectors; v++) {
@@ -79,17 +76,14 @@ INLINE void mix_values(const AttentionBlock& block, const float (&weights)[Rows]
         const uint16_t* next = block.next_keys[first / kPageSize] + first_dim * kPageSize;
         const size_t end = smaller(positions, first + kPageSize);
         for (size_t i = first; i < end; i++, value += stride, next += Vectors * kLanes) {
-            UNROLL for (int v = 0; v < Vectors; v++) {
+            add_outer_product(sums, [&](int row) { return weights[row][i]; }, [&](int v) {
                 if (Fetch && v * kLanes % 32 == 0) __builtin_prefetch(next + v * kLanes);
-                const Floats x = load_f16(value + v * kLanes);
-                UNROLL for (int row = 0; row < Rows; row++) {
-                    sums[row][v] = multiply_add(x, splat(weights[row][i]), sums[row][v]);
-                }
-            }
+                return load_f16(value + v * kLanes);
+            });
         }
     }
     UNROLL for (int row = 0; row < Rows; row++) {
-        float* partial = partials + row * partial_size(block.head_dim) + first_dim;
+        float* partial = partials + row * (stride + kMaxLanes) + first_dim;
         UNROLL for (int v = 0; v < Vectors; v++) store(partial + v * kLanes, sums[row][v]);
     }
 }

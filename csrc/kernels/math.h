@@ -68,6 +68,30 @@ INLINE void store_first(float* target, int count, Floats x) {
     std::memcpy(target, &x, count * sizeof(float));
 }
 
+// sums[row][v] += scalar(row) * vector(v). Only the shorter side is held in registers.
+template <int Rows, int Vectors, class Scalar, class Vector>
+INLINE void add_outer_product(Floats (&sums)[Rows][Vectors], Scalar scalar, Vector vector) {
+    if constexpr (Vectors <= Rows) {
+        Floats held[Vectors];
+        UNROLL for (int v = 0; v < Vectors; v++) held[v] = vector(v);
+        UNROLL for (int row = 0; row < Rows; row++) {
+            const Floats x = splat(scalar(row));
+            UNROLL for (int v = 0; v < Vectors; v++) {
+                sums[row][v] = multiply_add(held[v], x, sums[row][v]);
+            }
+        }
+    } else {
+        Floats held[Rows];
+        UNROLL for (int row = 0; row < Rows; row++) held[row] = splat(scalar(row));
+        UNROLL for (int v = 0; v < Vectors; v++) {
+            const Floats x = vector(v);
+            UNROLL for (int row = 0; row < Rows; row++) {
+                sums[row][v] = multiply_add(x, held[row], sums[row][v]);
+            }
+        }
+    }
+}
+
 // e^x to about 2 units in the last place. Tiny results are 0, which keeps slow denormals out.
 INLINE Floats exponential(Floats x) {
     const Floats bounded = smaller(splat(88.f), x);

@@ -57,12 +57,8 @@ __attribute__((noinline)) void float_tile(const Product& product, int panel, int
     const float* input = product.input + first_row * stride;
     Floats sums[Rows][2] = {};
     const auto take_step = [&]() __attribute__((always_inline)) {
-        const Floats left = Layout::read(step, 0), right = Layout::read(step, 1);
-        UNROLL for (int row = 0; row < Rows; row++) {
-            const Floats activation = splat(input[row * stride]);
-            sums[row][0] = multiply_add(left, activation, sums[row][0]);
-            sums[row][1] = multiply_add(right, activation, sums[row][1]);
-        }
+        add_outer_product(sums, [&](int row) { return input[row * stride]; },
+                          [&](int side) { return Layout::read(step, side); });
         input++, step += Layout::kStepBytes;
     };
     int remaining = product.weights.columns;

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from treadle.config.model_files import read_json
+from treadle.config.model_layers import LayerCache as LayerCache
+from treadle.config.model_layers import LayerShape as LayerShape
+from treadle.config.model_layers import head_dim, read_layers
+from treadle.config.model_types import FULL, SLIDING, Settings, settle, without_nulls
 from treadle.errors import ConfigError, ModelError
 
 PAGE_SIZE = 16  # tokens per KV page
@@ -12,50 +16,38 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
-class LayerCache:
-    """What one layer keeps. `kind` decides from where a cached prefix can resume.
+class ModelConfig:
+    """A model's shape and defaults, with the differing spellings of `config.json` settled."""
 
-    A "shared" layer keeps nothing, and repeats the heads, width and window of its source.
-    In a "recurrent" one, `kv_heads` and `head_dim` describe the keys.
-    """
-
-    kind: Literal["full", "window", "recurrent", "shared"]
-    kv_heads: int
+    architecture: str
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int  # these three may differ by layer: see `layers`
+    num_kv_heads: int
     head_dim: int
-    window: int = 0  # the positions that a token sees, its own included; 0 is all
-    source: int = -1  # "shared": the index of the layer that it reads, in the same list
-    value_heads: int = 0  # these three are for "recurrent"
-    value_dim: int = 0
-    conv_taps: int = 0
+    layers: tuple[LayerShape, ...]
+    gated_attention: bool
+    gated_mlp: bool
+    layer_input_size: int  # the width of each layer's own token embedding
+    max_context_length: int
+    norm_eps: float
+    tied_embeddings: bool
+    dtype: str
+    rope: dict[str, dict[str, Any]]  # by layer type
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, min_p, repetition_penalty
+    raw: Settings
 
     @property
-    def bytes_per_token(self) -> int:
-        if self.kind in ("recurrent", "shared"):
-            return 0
-        return 2 * self.kv_heads * self.head_dim * 2  # K and V, 16 bits each
+    def layer_caches(self) -> list[LayerCache]:
+        return [layer.cache for layer in self.layers]
 
     @property
-    def conv_columns(self) -> int:
-        return 2 * self.kv_heads * self.head_dim + self.value_heads * self.value_dim
-
-    @property
-    def state_bytes(self) -> int:
-        """One request's fp32 state: a matrix for each value head, and the convolution's tail."""
-        if self.kind != "recurrent":
-            return 0
-        matrices = self.value_heads * self.head_dim * self.value_dim
-        return 4 * (matrices + (self.conv_taps - 1) * self.conv_columns)
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    """One layer of the whole model."""
-
-    cache: LayerCache
-    heads: int  # of queries; of values in a recurrent layer
-    mlp_size: int  # of the MLP that every token passes; 0 if there is none
-    experts: int = 0
-    expert_size: int = 0
+    def kv_bytes_per_token(self) -> int:
+        return sum(cache.bytes_per_token for cache in self.layer_caches)
 
 
 @dataclass(frozen=True)
@@ -84,7 +76,7 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 
-    def layers(self, config: "ModelConfig") -> range:
+    def layers(self, config: ModelConfig) -> range:
         """An even share of the layers, but those that share a cache stay in one stage."""
         caches = config.layer_caches
         count = len(caches)
@@ -122,7 +114,7 @@ class Shard:
         own = _share(-(-size // unit), self.tp_rank, self.tp_size)
         return range(own.start * unit, min(own.stop * unit, size))
 
-    def caches(self, config: "ModelConfig") -> list[LayerCache]:
+    def caches(self, config: ModelConfig) -> list[LayerCache]:
         """The caches of this rank's layers. The `layer` of an op is an index into this list."""
         layers, caches = self.layers(config), []
         for layer in config.layers[layers.start : layers.stop]:
@@ -135,7 +127,7 @@ class Shard:
             caches.append(cache)
         return caches
 
-    def parameters(self, config: "ModelConfig") -> ParameterCounts:
+    def parameters(self, config: ModelConfig) -> ParameterCounts:
         """The weights that this rank loads."""
         layers, dense, sensitive = self.layers(config), 0, 0
         for layer in config.layers[layers.start : layers.stop]:
@@ -156,7 +148,7 @@ class Shard:
         hidden = config.hidden_size
         return ParameterCounts(dense * hidden, sensitive * hidden, embedding)
 
-    def check(self, config: "ModelConfig") -> None:
+    def check(self, config: ModelConfig) -> None:
         """Raise if any rank of this layout cannot work."""
         for stage in range(self.pp_size):
             replace(self, pp_rank=stage).parameters(config)
@@ -167,96 +159,65 @@ def _share(count: int, index: int, parts: int) -> range:
     return range(index * size + min(index, larger), (index + 1) * size + min(index + 1, larger))
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    """A model's shape and defaults, with the differing spellings of `config.json` settled."""
-
-    architecture: str
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    max_context_length: int
-    norm_eps: float
-    tied_embeddings: bool
-    dtype: str
-    rope: dict[str, Any]
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, min_p, repetition_penalty
-    raw: dict[str, Any]
-    gated_attention: bool = False
-    gated_mlp: bool = True
-    layer_input_size: int = 0  # the width of each layer's own token embedding
-
-    @property
-    def layers(self) -> tuple[LayerShape, ...]:
-        cache = LayerCache("full", self.num_kv_heads, self.head_dim)
-        return (LayerShape(cache, self.num_heads, self.intermediate_size),) * self.num_layers
-
-    @property
-    def layer_caches(self) -> list[LayerCache]:
-        return [layer.cache for layer in self.layers]
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in self.layer_caches)
-
-
 def load_model_config(folder: Path) -> ModelConfig:
-    """Read `config.json` and `generation_config.json`. A null counts as a missing key."""
-    raw = _without_nulls(read_json(folder / "config.json"))
-    generation = _without_nulls(read_json(folder / "generation_config.json", optional=True))
-    architecture = next(iter(raw.get("architectures", [])), "")
-    model_type = raw.get("model_type", "")
-
-    def size(key: str, default: int | None = None) -> int:
-        value = raw.get(key, default)
-        if value is None:
-            raise ModelError(f"{architecture or folder} is not supported: config.json has no {key}")
-        if type(value) is not int or value <= 0:
-            raise ModelError(f"{key} in config.json must be a positive integer, not {value!r}")
-        return value
-
-    hidden_size, num_heads = size("hidden_size"), size("num_attention_heads")
-    eos_ids = _as_list(generation.get("eos_token_id", [])) + _as_list(raw.get("eos_token_id", []))
+    """Read `config.json` and `generation_config.json`."""
+    stored = read_json(folder / "config.json")
+    generation = without_nulls(read_json(folder / "generation_config.json", optional=True))
+    raw = settle(stored)
+    rope = {layer_type: _rope_settings(raw, layer_type) for layer_type in (FULL, SLIDING)}
+    max_context_length = _max_context_length(raw, Settings(rope[FULL]))
+    layers = read_layers(raw, max_context_length)
+    eos_ids = [id_ for source in (generation, stored, raw) for id_ in _eos_token_ids(source)]
     return ModelConfig(
-        architecture=architecture,
-        model_type=model_type,
-        vocab_size=size("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=size("intermediate_size"),
-        num_layers=size("num_hidden_layers"),
-        num_heads=num_heads,
-        num_kv_heads=size("num_key_value_heads", num_heads),
-        head_dim=size("head_dim", hidden_size // num_heads),
-        max_context_length=size("max_position_embeddings", 2048),
-        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-        dtype=raw.get("dtype", raw.get("torch_dtype", "float32")),
-        rope=_rope_settings(raw),
+        architecture=raw["architecture"],
+        model_type=raw["model_type"],
+        vocab_size=raw.size("vocab_size"),
+        hidden_size=raw.size("hidden_size"),
+        intermediate_size=layers[0].mlp_size,
+        num_layers=len(layers),
+        num_heads=raw.size("num_attention_heads"),
+        num_kv_heads=raw.size("num_key_value_heads", raw["num_attention_heads"]),
+        head_dim=head_dim(raw),
+        layers=layers,
+        gated_attention=bool(raw.get("attn_output_gate")),
+        gated_mlp=bool(raw.get("gated_mlp", True)),
+        layer_input_size=raw.size("hidden_size_per_layer_input", 0, least=0),
+        max_context_length=max_context_length,
+        norm_eps=raw.number("rms_norm_eps", 1e-6),
+        tied_embeddings=bool(raw.get("tie_word_embeddings")),
+        dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
+        rope=rope,
         eos_token_ids=tuple(dict.fromkeys(eos_ids)),
         sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if key in generation},
         raw=raw,
     )
 
 
-def _rope_settings(raw: dict[str, Any]) -> dict[str, Any]:
+def _rope_settings(raw: Settings, layer_type: str) -> dict[str, Any]:
     """Merge the spelling of transformers 4 into that of transformers 5."""
-    rope = _without_nulls(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
-    rope = _without_nulls(rope.get("full_attention", rope))
-    rope.setdefault("rope_type", rope.get("type", "default"))
+    given = Settings(raw.table("rope_scaling") or raw.table("rope_parameters"))
+    rope = given.table(layer_type) if FULL in given or SLIDING in given else dict(given)
+    kind = rope.pop("type", "default")
+    rope.setdefault("rope_type", kind)
     rope.setdefault("rope_theta", raw.get("rope_theta", 10_000.0))
     rope.setdefault("partial_rotary_factor", raw.get("partial_rotary_factor", 1.0))
+    if rope["rope_type"] in ("llama3", "yarn", "longrope"):
+        key, longest = "original_max_position_embeddings", raw.size("max_position_embeddings", 2048)
+        rope[key] = raw.size(key, rope.get(key, longest))
+        rope.setdefault("factor", longest / rope[key])
     return rope
 
 
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
+def _max_context_length(raw: Settings, rope: Settings) -> int:
+    length = raw.size("max_position_embeddings", 2048)
+    if rope["rope_type"] == "yarn":  # model cards say to add YaRN and leave the length as it is
+        return max(length, int(rope["original_max_position_embeddings"] * rope.number("factor")))
+    return length
 
 
-def _as_list(ids: int | list[int]) -> list[int]:
-    return ids if isinstance(ids, list) else [ids]
+def _eos_token_ids(source: dict[str, Any]) -> list[int]:
+    given = source.get("eos_token_id")
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if any(type(id_) is not int for id_ in ids):
+        raise ModelError(f"the model's eos_token_id must be token ids, not {given!r}")
+    return ids

@@ -3,19 +3,16 @@
 The safetensors package needs torch to hand over bf16, and copies each tensor whole.
 """
 
-import math
-import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
-from treadle.backends.interface import FloatType
+from treadle.backends.interface import FloatType, StoredTensor, row_bytes
 from treadle.errors import ModelError
+from treadle.models.tensors import FileTensor
 
 _FLOAT_TYPES: dict[str, FloatType] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-_SLICE_BYTES = 16 << 20
 
 
 class _Entry(msgspec.Struct):
@@ -24,28 +21,13 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class FileTensor:
-    path: Path
-    offset: int
-    dtype: FloatType
-    shape: tuple[int, ...]
+class TensorSource(Protocol):
+    """Where a model's tensors come from, under their Hugging Face names."""
 
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * (4 if self.dtype == "f32" else 2)
+    def __contains__(self, name: str) -> bool: ...
 
-    def slices(self) -> Iterator[tuple[int, memoryview]]:
-        # A slice is unmapped after use, so the file never counts towards resident memory.
-        step = max(1, _SLICE_BYTES // self.row_bytes)
-        with self.path.open("rb") as file:
-            for first in range(0, self.shape[0], step):
-                start = self.offset + first * self.row_bytes
-                lead = start % mmap.ALLOCATIONGRANULARITY
-                size = lead + min(step, self.shape[0] - first) * self.row_bytes
-                mapped = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=start - lead)
-                with mapped, memoryview(mapped)[lead:] as rows:
-                    yield first, rows
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        """The tensor of this name, which must have this shape."""
 
 
 class Checkpoint:
@@ -59,7 +41,6 @@ class Checkpoint:
         return name in self._entries
 
     def tensor(self, name: str, *shape: int) -> FileTensor:
-        """The tensor of this name, which must have this shape."""
         if name not in self._entries:
             raise ModelError(f"the checkpoint has no tensor {name}")
         path, data_start, entry = self._entries[name]
@@ -69,7 +50,7 @@ class Checkpoint:
             raise ModelError(f"{name} has the shape {entry.shape}, but config.json implies {shape}")
         start, end = entry.data_offsets
         tensor = FileTensor(path, data_start + start, _FLOAT_TYPES[entry.dtype], shape)
-        if start < 0 or end - start != shape[0] * tensor.row_bytes:
+        if start < 0 or end - start != shape[0] * row_bytes(tensor):
             raise ModelError(f"{path} is damaged: the size of {name} does not fit its shape")
         return tensor
 

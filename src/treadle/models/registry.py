@@ -1,39 +1,91 @@
 """The architectures that Treadle can run."""
 
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from treadle.backends.interface import Model
 from treadle.config.model_config import ModelConfig
+from treadle.config.model_types import family_of
 from treadle.errors import ModelError
-from treadle.models.llama import Llama
-from treadle.models.weights import Weights
+from treadle.models.decoder import Decoder
+from treadle.models.gemma import Gemma3, Gemma4
+from treadle.models.gpt2 import Gpt2
+from treadle.models.llama import Llama, Phi3, Qwen2, Qwen3
+from treadle.models.qwen3_5 import Qwen3_5
+
+ENTRY_POINT_GROUP = "treadle.models"
+_GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_BUILT_IN: dict[str, type[Decoder]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4,
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Llama,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_5": Qwen3_5,
+    "qwen3_5_moe": Qwen3_5,
+    "qwen3_moe": Qwen3,
+}
+_registered: dict[str, type[Decoder]] = {}
 
 
-class Architecture(Protocol):
-    def check(self, config: ModelConfig) -> None:
-        """Refuse settings that would change the maths and are not implemented."""
+def register_model(model_type: str, architecture: type[Decoder]) -> None:
+    """Run models whose `config.json` has this `model_type` with this subclass of `Decoder`.
 
-    def __call__(self, config: ModelConfig, weights: Weights) -> Model: ...
+    Call it before starting an engine. It may replace a built-in architecture.
+    """
+    if not isinstance(model_type, str):
+        raise ModelError(f"register_model takes the model_type first, not {model_type!r}")
+    _registered[family_of(model_type)] = _checked(architecture, model_type)
 
 
-_BY_MODEL_TYPE: dict[str, Architecture] = {"llama": Llama}
+def with_registered_models(hook: Callable[..., None]) -> Callable[..., None]:
+    """Wrap what a child process will run, so that it knows the models registered in this one."""
+    return partial(_register_and_run, dict(_registered), hook) if _registered else hook
 
 
-def check_supported(config: ModelConfig) -> Architecture:
+def check_supported(config: ModelConfig) -> type[Decoder]:
     """Return the model's architecture, or raise `ModelError`. No weights are needed."""
-    is_language_model = not config.architecture or config.architecture.endswith("ForCausalLM")
-    if config.model_type not in _BY_MODEL_TYPE or not is_language_model:
+    family = family_of(config.model_type)
+    architecture = _registered.get(family) or _BUILT_IN.get(family) or _installed(family)
+    if not architecture or (config.architecture and not config.architecture.endswith(_GENERATING)):
         raise ModelError(
-            f"{config.architecture or config.model_type or 'this model'} is not supported; "
-            f"Treadle runs causal language models of the types: {', '.join(_BY_MODEL_TYPE)}"
+            f"{config.raw.name} is not supported; Treadle runs causal language models "
+            f"of the types: {', '.join(_BUILT_IN | _registered)}"
         )
     if "quantization_config" in config.raw:
+        method = config.raw.table("quantization_config").get("quant_method", "an unnamed method")
         raise ModelError(
-            "checkpoints that are already quantized are not supported: "
-            "use the 16-bit one with --quantization"
+            f"checkpoints that are already quantized (here with {method}) are not supported: "
+            "use the 16-bit one with --quantization, or a GGUF file"
         )
-    if config.num_heads % config.num_kv_heads:
-        raise ModelError("num_attention_heads must be a multiple of num_key_value_heads")
-    architecture = _BY_MODEL_TYPE[config.model_type]
     architecture.check(config)
+    return architecture
+
+
+def _register_and_run(
+    registered: dict[str, type[Decoder]], hook: Callable[..., None], *arguments: object
+) -> None:
+    _registered.update(registered)
+    hook(*arguments)
+
+
+def _installed(family: str) -> type[Decoder] | None:
+    from importlib.metadata import entry_points  # slow, and built-in models do not need it
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if family_of(entry.name) == family:
+            try:
+                return _checked(entry.load(), entry.name)
+            except (ImportError, AttributeError) as error:
+                raise ModelError(f"cannot load {entry.value} for {entry.name}: {error}") from None
+    return None
+
+
+def _checked(architecture: Any, model_type: str) -> type[Decoder]:
+    if not (isinstance(architecture, type) and issubclass(architecture, Decoder)):
+        raise ModelError(f"the architecture for {model_type} must be a subclass of Decoder")
     return architecture

@@ -1,35 +1,128 @@
 """What an architecture loads its weights with."""
 
-from treadle.backends.interface import Matrix, Packer, Vector
-from treadle.models.checkpoint import Checkpoint
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+
+from treadle.backends.interface import (
+    Activation,
+    Floats,
+    Matrix,
+    Norm,
+    Packer,
+    StoredTensor,
+    Vector,
+)
+from treadle.config.model_config import LayerShape, ModelConfig, Shard
+from treadle.errors import ModelError
+from treadle.models import tensors
+from treadle.models.checkpoint import TensorSource
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
+def activation_of(config: ModelConfig) -> Activation:
+    name = str(config.raw.get("hidden_act", "silu"))
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"hidden_act {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer's stored `[outputs, inputs]` weight and its bias, not packed yet."""
+
+    weight: StoredTensor
+    bias: StoredTensor | None = None
+
+    def rows(self, *ranges: range) -> Projection:
+        bias = self.bias and tensors.take_rows(self.bias, *ranges)
+        return Projection(tensors.take_rows(self.weight, *ranges), bias)
+
+    def split(self, *sizes: int) -> list[Projection]:
+        """Undo the fusing of several projections."""
+        ends = zip(accumulate(sizes), sizes, strict=True)
+        return [self.rows(range(end - size, end)) for end, size in ends]
+
+
+@dataclass(frozen=True)
 class Weights:
-    """Finds a module's tensors by name, checks their shapes and has the back end pack them."""
+    """Finds one module's tensors by name, checks their shapes and has the back end pack them."""
 
-    def __init__(self, checkpoint: Checkpoint, packer: Packer, prefix: str = "") -> None:
-        self._checkpoint = checkpoint
-        self._packer = packer
-        self._prefix = prefix
+    config: ModelConfig
+    shard: Shard
+    context_length: int
+    source: TensorSource
+    packer: Packer
+    prefix: str = ""
+    index: int = -1  # of the layer in the whole model
+    norm_offset: float = 0.0
 
-    def under(self, module: str) -> "Weights":
-        return Weights(self._checkpoint, self._packer, f"{self._prefix}{module}.")
+    @property
+    def layer(self) -> LayerShape:
+        return self.config.layers[self.index]
 
-    def vector(self, module: str, size: int) -> Vector:
-        return self._packer.vector(self._checkpoint.tensor(f"{self._prefix}{module}.weight", size))
+    def under(self, module: str) -> Weights:
+        return replace(self, prefix=f"{self.prefix}{module}.")
 
-    def matrix(
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.source
+
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        return self.source.tensor(self.prefix + name, *shape)
+
+    def values(self, name: str, *shape: int) -> Floats:
+        return tensors.read_floats(self.tensor(name, *shape))
+
+    def vector(self, values: Iterable[float]) -> Vector:
+        return self.packer.vector(array("f", values))
+
+    def norm(self, module: str, size: int | None = None, *, bias: bool = False) -> Norm:
+        """An RMS norm, or with a bias a layer norm. It spans the hidden size unless told."""
+        size = size or self.config.hidden_size
+        weight = self.values(f"{module}.weight", size)
+        return Norm(
+            self.vector((w + self.norm_offset for w in weight) if self.norm_offset else weight),
+            self.config.norm_eps,
+            self.vector(self.values(f"{module}.bias", size)) if bias else None,
+        )
+
+    def projection(
+        self, module: str, outputs: int, inputs: int | None = None, *, bias: bool = False
+    ) -> Projection:
+        """A linear layer. It reads the hidden state unless `inputs` says otherwise."""
+        weight = self.tensor(f"{module}.weight", outputs, inputs or self.config.hidden_size)
+        return Projection(weight, self.tensor(f"{module}.bias", outputs) if bias else None)
+
+    def pack(
         self,
-        rows_by_module: dict[str, int],
-        columns: int,
-        *,
-        bias: bool = False,
+        *parts: Projection,
+        activation: Activation | None = None,
         gated: bool = False,
-        sensitive: bool = False,
+        min_bits: int = 4,
     ) -> Matrix:
-        """Fuse these modules, which read the same input, into one matrix."""
-        modules = [(self._prefix + module, rows) for module, rows in rows_by_module.items()]
-        find = self._checkpoint.tensor
-        parts = [find(f"{module}.weight", rows, columns) for module, rows in modules]
-        biases = [find(f"{module}.bias", rows) for module, rows in modules if bias]
-        return self._packer.matrix(parts, biases, gated=gated, sensitive=sensitive)
+        """Fuse these projections, which read the same input, into one matrix."""
+        bias = None
+        if any(part.bias for part in parts):
+            bias = array("f", chain.from_iterable(_bias_values(part) for part in parts))
+        stored = [part.weight for part in parts]
+        return self.packer.matrix(
+            stored, bias, activation=activation, gated=gated, min_bits=min_bits
+        )
+
+    def pack_share(self, projection: Projection, inputs: range) -> Matrix:
+        """This rank's inputs of a projection whose results the ranks add up."""
+        bias = projection.bias if self.shard.tp_rank == 0 else None
+        return self.pack(Projection(tensors.take_columns(projection.weight, inputs), bias))
+
+
+def _bias_values(part: Projection) -> Iterable[float]:
+    return tensors.read_floats(part.bias) if part.bias else [0.0] * part.weight.shape[0]

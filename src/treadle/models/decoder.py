@@ -1,0 +1,170 @@
+"""What all architectures share: the embedding, the residual stream, the stages and the head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
+from treadle.config.model_config import ModelConfig
+from treadle.models.rope import make_rope
+from treadle.models.tensors import same_values, take_rows
+from treadle.models.weights import Projection, Weights, activation_of
+
+# Where checkpoints keep the text model, and the head that goes with it.
+_LAYOUTS = {
+    "model.": "lm_head.weight",
+    "model.language_model.": "lm_head.weight",
+    "language_model.model.": "language_model.lm_head.weight",
+    "transformer.": "lm_head.weight",
+    "": "lm_head.weight",
+}
+
+
+class Stream:
+    """The residual stream of one forward pass. Each block's result joins it in the next norm."""
+
+    def __init__(self, ops: Ops, x: Activations) -> None:
+        self.ops = ops
+        self.side_inputs: list[Activations] = []  # what an architecture hands to all its layers
+        self.in_last_layer = False
+        self.is_narrowed = False
+        self._sum = x
+        self._pending: Activations | None = None
+
+    def add(self, x: Activations) -> None:
+        self.read()
+        self._pending = x
+
+    def read(self, norm: Norm | None = None) -> Activations:
+        """The sum so far, or its norm."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return self.ops.norm(self._sum, None, norm)[0] if norm else self._sum
+        if norm:
+            normed, self._sum = self.ops.norm(pending, self._sum, norm)
+            return normed
+        self._sum = self.ops.add(pending, self._sum)
+        return self._sum
+
+    def scale(self, factor: float) -> None:
+        """Multiply the sum by `factor`. It must come straight after `add`."""
+        self._sum, self._pending = self.ops.add(self._pending, self._sum, factor), None
+
+    def narrow(self, x: Activations) -> Activations:
+        """In the last layer, drop the rows that need no logits from `x` and from the stream."""
+        if not self.in_last_layer:
+            return x
+        if not self.is_narrowed:
+            self._sum, self.is_narrowed = self.ops.take_rows(self.read()), True
+        return self.ops.take_rows(x)
+
+
+Block = Callable[[Stream, Activations], Activations]
+Layer = Callable[[Stream], None]
+
+
+@dataclass(frozen=True)
+class PreNormLayer:
+    """The usual layer: each of two blocks reads a norm of the stream, and adds to it."""
+
+    mixer_norm: Norm
+    mixer: Block
+    mlp_norm: Norm
+    mlp: Block
+
+    def __call__(self, stream: Stream) -> None:
+        stream.add(self.mixer(stream, stream.read(self.mixer_norm)))
+        stream.add(self.mlp(stream, stream.read(self.mlp_norm)))
+
+
+class Table:
+    """This rank's rows of a matrix that has one for each token id."""
+
+    def __init__(self, weights: Weights, stored: StoredTensor) -> None:
+        self._ids = weights.shard.split(stored.shape[0])
+        self.matrix = weights.pack(Projection(take_rows(stored, self._ids)), min_bits=8)
+
+    def __call__(self, ops: Ops, scale: float = 1.0) -> Activations:
+        return ops.all_reduce(ops.embed(self.matrix, scale, self._ids.start))
+
+
+class Decoder:
+    """One rank's part of a causal language model. An architecture adds `layer`."""
+
+    table_name: ClassVar[str] = "embed_tokens"
+    layers_name: ClassVar[str] = "layers"
+    norm_offset: ClassVar[float] = 0.0  # added to the stored weights of every norm
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        """Raise `ModelError` for settings that would change the maths and are not implemented."""
+        activation_of(config)
+        for layer in set(config.layers):
+            if layer.cache.kind != "recurrent":
+                make_rope(config, layer, config.max_context_length)
+
+    def __init__(self, weights: Weights) -> None:
+        self.config, self.shard = weights.config, weights.shard
+        found = (p for p in _LAYOUTS if self._holds_model(replace(weights, prefix=p)))
+        self.weights = replace(weights, prefix=next(found, "model."), norm_offset=self.norm_offset)
+        self._load_vocabulary()
+        self._layers = [
+            self.layer(replace(self.weights.under(f"{self.layers_name}.{index}"), index=index))
+            for index in self.shard.layers(self.config)
+        ]
+        if self.shard.is_last_stage:
+            self._norm = self.final_norm(self.weights)
+
+    def layer(self, weights: Weights) -> Layer:
+        """Load the layer `weights.index`."""
+        raise NotImplementedError
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return weights.norm("norm")
+
+    def embed(self, ops: Ops) -> Activations:
+        return self.table(ops)
+
+    def start(self, ops: Ops) -> Stream:
+        first = self.shard.is_first_stage
+        return Stream(ops, self.embed(ops) if first else ops.receive(self.config.hidden_size))
+
+    def forward(self, ops: Ops) -> Activations | None:
+        stream = self.start(ops)
+        for number, layer in enumerate(self._layers, 1):
+            stream.in_last_layer = self.shard.is_last_stage and number == len(self._layers)
+            layer(stream)
+        if not self.shard.is_last_stage:
+            ops.send(stream.read())
+            return None
+        hidden = stream.read(self._norm)
+        return hidden if stream.is_narrowed else ops.take_rows(hidden)
+
+    def logits(self, ops: Ops, hidden: Activations) -> Activations:
+        logits = ops.linear(hidden, self._head.matrix)
+        if self.shard.tp_size == 1:
+            return logits
+        ranks = [replace(self.shard, tp_rank=rank) for rank in range(self.shard.tp_size)]
+        return ops.gather(logits, [len(rank.split(self.config.vocab_size)) for rank in ranks])
+
+    def _holds_model(self, weights: Weights) -> bool:
+        return f"{self.table_name}.weight" in weights or "norm.weight" in weights
+
+    def _load_vocabulary(self) -> None:
+        config, weights, source = self.config, self.weights, self.weights.source
+        shape = (config.vocab_size, config.hidden_size)
+        table_name = f"{weights.prefix}{self.table_name}.weight"
+        head_name = _LAYOUTS[weights.prefix]
+        if config.tied_embeddings and head_name not in source:
+            head_name = table_name
+        elif config.tied_embeddings and table_name not in source:
+            table_name = head_name
+        table, head = source.tensor(table_name, *shape), source.tensor(head_name, *shape)
+        has_table = self.shard.is_first_stage or config.layer_input_size > 0
+        if has_table:
+            self.table = Table(weights, table)
+        if self.shard.is_last_stage:
+            # As in transformers, a stored head that differs is used even if config.json ties it.
+            may_share = has_table and config.tied_embeddings
+            shares = may_share and (head_name == table_name or same_values(table, head))
+            self._head = self.table if shares else Table(weights, head)

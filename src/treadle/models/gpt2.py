@@ -1,0 +1,51 @@
+"""GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
+
+from treadle.backends.interface import Activations, Norm, Ops
+from treadle.config.model_config import ModelConfig
+from treadle.errors import ModelError
+from treadle.models.blocks import Mlp, SelfAttention
+from treadle.models.decoder import Decoder, Layer, PreNormLayer
+from treadle.models.tensors import transpose
+from treadle.models.weights import Projection, Weights
+
+
+class Gpt2(Decoder):
+    table_name = "wte"
+    layers_name = "h"
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        super().check(config)
+        if config.raw.get("add_cross_attention"):
+            raise ModelError("add_cross_attention is not supported")
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        if self.shard.is_first_stage:
+            positions = self.weights.projection("wpe", self.config.max_context_length)
+            self._positions = weights.pack(positions, min_bits=16)
+
+    def layer(self, weights: Weights) -> Layer:
+        def projection(module: str, outputs: int, inputs: int) -> Projection:
+            weight = transpose(weights.tensor(f"{module}.weight", inputs, outputs))
+            return Projection(weight, weights.tensor(f"{module}.bias", outputs))
+
+        hidden, inner, raw = self.config.hidden_size, weights.layer.mlp_size, self.config.raw
+        scale = self.config.head_dim**-0.5 if raw.get("scale_attn_weights", True) else 1.0
+        if raw.get("scale_attn_by_inverse_layer_idx"):
+            scale /= weights.index + 1
+        query, *key_and_value = projection("attn.c_attn", 3 * hidden, hidden).split(*[hidden] * 3)
+        output = projection("attn.c_proj", hidden, hidden)
+        up, down = projection("mlp.c_fc", inner, hidden), projection("mlp.c_proj", hidden, inner)
+        return PreNormLayer(
+            weights.norm("ln_1", bias=True),
+            SelfAttention(weights, query, key_and_value, output, rope=False, scale=scale),
+            weights.norm("ln_2", bias=True),
+            Mlp(weights, [up], down),
+        )
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return weights.norm("ln_f", bias=True)
+
+    def embed(self, ops: Ops) -> Activations:
+        return ops.add(self.table(ops), ops.embed_positions(self._positions))

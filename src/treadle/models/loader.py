@@ -1,0 +1,36 @@
+"""From a model's name to its part for one rank."""
+
+from collections.abc import Callable
+from functools import partial
+
+from treadle.backends.interface import Model, Packer
+from treadle.config.model_config import ModelConfig, Shard
+from treadle.config.model_files import fetch_weights
+from treadle.models.bridge import bridged
+from treadle.models.checkpoint import Checkpoint, TensorSource
+from treadle.models.dummy import DummyCheckpoint
+from treadle.models.registry import check_supported
+from treadle.models.weights import Weights
+
+_WHOLE = Shard()
+
+
+def open_checkpoint(model_path: str, revision: str | None) -> TensorSource:
+    return Checkpoint(fetch_weights(model_path, revision))
+
+
+def model_builder(
+    config: ModelConfig,
+    model_path: str,
+    revision: str | None = None,
+    shard: Shard = _WHOLE,
+    load_format: str = "auto",
+    context_length: int | None = None,
+) -> Callable[[Packer], Model]:
+    """Check the model, then fetch its weights. The result reads them into a back end's packer."""
+    architecture = check_supported(config)
+    shard.check(config)
+    is_dummy = load_format == "dummy"
+    source = DummyCheckpoint(config.dtype) if is_dummy else open_checkpoint(model_path, revision)
+    weights = partial(Weights, config, shard, context_length or config.max_context_length, source)
+    return bridged(lambda packer: architecture(weights(packer)))

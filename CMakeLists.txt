@@ -13,11 +13,16 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wno-psabi)
 
 find_package(Threads REQUIRED)
 add_library(runtime STATIC
+    csrc/ops/attention.cpp
+    csrc/ops/delta_net.cpp
+    csrc/ops/moe.cpp
+    csrc/ops/rows.cpp
     csrc/runtime/attention.cpp
     csrc/runtime/cpu.cpp
     csrc/runtime/matrix.cpp
     csrc/runtime/program.cpp
     csrc/runtime/sampler.cpp
+    csrc/runtime/source.cpp
     csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 
@@ -46,7 +51,7 @@ if(TREADLE_KERNEL_TEST)
 else()
     find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
     find_package(nanobind CONFIG REQUIRED)
-    nanobind_add_module(_native csrc/bindings.cpp)
+    nanobind_add_module(_native NOSTRIP csrc/bindings.cpp)
     target_link_libraries(_native PRIVATE runtime)
     install(TARGETS _native LIBRARY DESTINATION treadle/backends/cpu)
 endif()

@@ -1,5 +1,8 @@
 // The module treadle.backends.cpu._native. Its types are in _native.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +11,7 @@
 
 #include <cstring>
 
-#include "runtime/program.h"
+#include "ops/ops.h"
 #include "runtime/sampler.h"
 
 namespace nb = nanobind;
@@ -25,7 +28,8 @@ public:
     Borrowed(const Borrowed&) = delete;
     ~Borrowed() { PyBuffer_Release(&view_); }
 
-    Source as(Format format) const { return {view_.buf, size_t(view_.len), format}; }
+    const uint8_t* data() const { return static_cast<const uint8_t*>(view_.buf); }
+    size_t size() const { return view_.len; }
 
     std::vector<uint32_t> words() const {
         std::vector<uint32_t> words(view_.len / 4);
@@ -37,16 +41,18 @@ private:
     Py_buffer view_;
 };
 
-using SequenceTuple = std::tuple<std::vector<int>, int, std::vector<int>>;
+using Ints = std::vector<int>;
+using Floats = std::vector<float>;
+using SequenceTuple = std::tuple<Ints, int, Ints, Ints, int>;
 using DrawTuple = std::tuple<const SamplingRules*, int, int, std::vector<int>, nb::object>;
 
 void run_program(Program& program, std::vector<SequenceTuple> tuples, std::vector<int> taken_rows) {
     std::vector<Sequence> sequences;
-    for (auto& [token_ids, start, pages] : tuples) {
-        sequences.push_back({std::move(token_ids), start, std::move(pages)});
+    for (auto& [token_ids, start, pages, window_pages, state_slot] : tuples) {
+        sequences.push_back({std::move(token_ids), start, std::move(pages), std::move(window_pages), state_slot});
     }
     nb::gil_scoped_release unlocked;
-    program.run(sequences, taken_rows);
+    program.run(std::move(sequences), std::move(taken_rows));
 }
 
 auto sample_rows(Cpu& cpu, const Buffer& logits, std::vector<DrawTuple> tuples) {
@@ -63,59 +69,76 @@ auto sample_rows(Cpu& cpu, const Buffer& logits, std::vector<DrawTuple> tuples) 
     return results;
 }
 
-float* checked_row(const Buffer& buffer, int row) {
-    check(row >= 0 && row < buffer.rows, "the row is outside the buffer");
-    return buffer.row(row);
+void fill_matrix(Matrix& matrix, int first_row, nb::handle data, DataType type) {
+    const Borrowed borrowed(data);
+    nb::gil_scoped_release unlocked;
+    matrix.fill(first_row, borrowed.data(), borrowed.size(), type);
+}
+
+// The array keeps the buffer alive.
+auto view_buffer(const Buffer& buffer) {
+    return nb::ndarray<nb::memview, float, nb::ndim<1>>(buffer.row(0), {buffer.rows * buffer.stride});
+}
+
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, std::initializer_list<const char*> members) {
+    nb::enum_<Enum> bound(module, name);
+    int value = 0;
+    for (const char* member : members) bound.value(member, Enum(value++));
 }
 
 void bind_memory(nb::module_& module) {
-    nb::enum_<Format>(module, "Format")
-        .value("f32", Format::f32)
-        .value("f16", Format::f16)
-        .value("bf16", Format::bf16)
-        .value("int8", Format::int8)
-        .value("int4", Format::int4);
+    bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "int8", "int4", "coded"});
+    bind_enum<DataType>(module, "DataType", {"f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1",
+                                             "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"});
+    bind_enum<Activation>(module, "Activation", {"none", "silu", "gelu_tanh", "sigmoid"});
     nb::class_<Arena>(module, "Arena").def(nb::init<>()).def_prop_ro("total_bytes", &Arena::total_bytes);
     nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<std::pair<int, int>>>());
+    nb::class_<StateShape>(module, "StateShape").def(nb::init<int, int, int, int, int>());
+    nb::class_<StateCache>(module, "StateCache")
+        .def(nb::init<int, std::vector<StateShape>>())
+        .def("copy", &StateCache::copy);
+    nb::class_<MatrixSpec>(module, "MatrixSpec")
+        .def(nb::init<int, int, Format, std::vector<DataType>, Activation, bool>());
     nb::class_<Matrix>(module, "Matrix")
-        .def(nb::init<std::shared_ptr<Cpu>, Arena&, int, int, Format, bool>())
-        .def_prop_ro("columns", &Matrix::columns)
+        .def(nb::init<std::shared_ptr<Cpu>, Arena&, const MatrixSpec&>())
+        .def_prop_ro("columns", [](const Matrix& matrix) { return matrix.spec().columns; })
         .def_prop_ro("outputs", &Matrix::outputs)
-        .def("fill", [](Matrix& self, int first_row, nb::handle data, Format format) {
-            const Borrowed borrowed(data);
-            nb::gil_scoped_release unlocked;
-            self.fill(first_row, borrowed.as(format));
-        })
-        .def("fill_bias", [](Matrix& self, int first_row, nb::handle data, Format format) {
-            self.fill_bias(first_row, Borrowed(data).as(format));
-        });
+        .def("fill", fill_matrix)
+        .def("set_bias", &Matrix::set_bias);
     nb::class_<Buffer>(module, "Buffer")
         .def(nb::init<int, int>())
         .def_ro("width", &Buffer::width)
-        .def("read", [](const Buffer& self, int row) {
-            return nb::bytes(checked_row(self, row), self.width * sizeof(float));
-        })
-        .def("write", [](Buffer& self, int row, nb::bytes floats) {
-            check(floats.size() == self.width * sizeof(float), "the row has the wrong size");
-            std::memcpy(checked_row(self, row), floats.data(), floats.size());
-        });
+        .def_ro("stride", &Buffer::stride)
+        .def("floats", view_buffer, nb::rv_policy::reference_internal);
 }
 
 void bind_program(nb::module_& module) {
-    using BufferRef = Program::BufferRef;
-    nb::enum_<Scope>(module, "Scope").value("tokens", Scope::tokens).value("taken", Scope::taken);
+    using Norm = std::optional<ops::Norm>;
+    using Matrices = std::vector<ops::MatrixRef>;
+    bind_enum<Scope>(module, "Scope", {"tokens", "taken"});
+    nb::class_<ops::Norm>(module, "Norm").def(nb::init<Floats, float, Floats>());
+    nb::class_<ops::AttentionSpec>(module, "AttentionSpec")
+        .def(nb::init<std::shared_ptr<KvCache>, int, int, bool, int, float, Norm, Norm, Norm, bool>());
+    nb::class_<ops::DeltaNetSpec>(module, "DeltaNetSpec")
+        .def(nb::init<std::shared_ptr<StateCache>, int, Floats, Floats, Floats, ops::Norm>());
+    nb::class_<ops::MoeSpec>(module, "MoeSpec").def(nb::init<Matrices, Matrices, int, bool, Floats>());
     nb::class_<Program>(module, "Program")
-        .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>, int>())
-        .def("embed", &Program::embed)
-        .def("rotary_angles", &Program::rotary_angles)
-        .def("add", &Program::add)
-        .def("rms_norm", [](Program& self, Scope scope, BufferRef input, nb::handle weight,
-                            Format format, float eps, BufferRef output) {
-            self.rms_norm(scope, input, Borrowed(weight).as(format), eps, output);
-        })
-        .def("linear", &Program::linear)
-        .def("attention", &Program::attention)
-        .def("take_rows", &Program::take_rows)
+        .def(nb::init<std::shared_ptr<Cpu>, int>())
+        .def("embed", ops::embed)
+        .def("embed_positions", ops::embed_positions)
+        .def("norm", ops::norm)
+        .def("linear", ops::linear)
+        .def("add", ops::add)
+        .def("multiply", ops::multiply)
+        .def("columns", ops::columns)
+        .def("soft_cap", ops::soft_cap)
+        .def("take_rows", ops::take_rows)
+        .def("rotary_angles", ops::rotary_angles)
+        .def("attention", ops::attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+        .def("delta_net", ops::delta_net)
+        .def("moe", ops::moe)
+        .def("call", &Program::add_batch_op)
         .def("run", run_program);
 }
 

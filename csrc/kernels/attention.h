@@ -50,9 +50,10 @@ INLINE void score(const AttentionBlock& block, const float* const* queries, int 
 }
 
 // Turns a row's scores into weights, and notes the top score and the sum of the weights.
-INLINE void weigh(float* scores, int visible, int positions, float scale, float* top_and_sum) {
+INLINE void weigh(float* scores, Range visible, int positions, float scale, float* top_and_sum) {
     const int end = ceil_div(positions, kLanes) * kLanes;
-    for (int i = visible; i < end; i++) scores[i] = -kInfinity;
+    for (int i = 0; i < visible.first; i++) scores[i] = -kInfinity;
+    for (int i = visible.end; i < end; i++) scores[i] = -kInfinity;
     Floats tops = load(scores);
     for (int i = kLanes; i < end; i += kLanes) tops = larger(tops, load(scores + i));
     const float top = largest_lane(tops) * scale;
@@ -93,10 +94,10 @@ __attribute__((noinline)) void attend_tile(const AttentionBlock& block, int firs
                                            float* partials) {
     constexpr int kVectors = kTileVectors<Rows>;
     const int width = padded(block.head_dim), stride = partial_size(block.head_dim);
-    const int* visible = block.visible + first_row;
+    const Range* visible = block.visible + first_row;
     partials += first_row * stride;
     int positions = 0;
-    for (int row = 0; row < Rows; row++) positions = larger(positions, visible[row]);
+    for (int row = 0; row < Rows; row++) positions = larger(positions, visible[row].end);
 
     alignas(64) float scores[Rows][kBlockSize];
     score<Rows, Fetch>(block, block.queries + first_row, positions, scores);

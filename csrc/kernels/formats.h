@@ -4,11 +4,10 @@
 // steps of two vectors with four bytes per channel, and then the channels' scales.
 #pragma once
 
+#include "kernels/coded.h"
 #include "kernels/quantize.h"
 
 namespace {
-
-constexpr int kPanelWidth = 2 * kLanes;
 
 struct F32 {
     static constexpr int kStepBytes = 2 * kVectorBytes;
@@ -63,11 +62,20 @@ struct Int4 {
     }
 };
 
-size_t panel_bytes(Format format, int columns) {
-    const size_t groups = ceil_div(columns, kGroupSize);
-    if (format == Format::int8) return groups * Int8::kRecordBytes;
-    if (format == Format::int4) return groups * Int4::kRecordBytes;
-    return size_t(columns) * (format == Format::f32 ? F32::kStepBytes : F16::kStepBytes);
+size_t panel_bytes(const Panels& panels) {
+    const size_t columns = panels.columns, groups = ceil_div(columns, kGroupSize);
+    switch (panels.format) {
+        case Format::f32: return columns * F32::kStepBytes;
+        case Format::int8: return groups * Int8::kRecordBytes;
+        case Format::int4: return groups * Int4::kRecordBytes;
+        case Format::coded: return columns / kCodedSize * coded_record_bytes(panels.coding);
+        default: return columns * F16::kStepBytes;
+    }
+}
+
+void quantize_row(const Panels& panels, const float* input, QuantizedGroup* target) {
+    if (panels.format == Format::coded) quantize_finely(input, panels.columns, target);
+    else quantize_activations(input, panels.columns, target);
 }
 
 INLINE const uint8_t* element(const void* source, Format format, int index) {
@@ -126,6 +134,7 @@ void pack_row(const Panels& panels, int channel, const void* source, Format form
         case Format::bf16: return pack_floats<BF16, uint16_t>(panel, lane, columns, source);
         case Format::int8: return pack_integers<Int8>(panel, lane, columns, source, format);
         case Format::int4: return pack_integers<Int4>(panel, lane, columns, source, format);
+        case Format::coded: return;  // see pack_coded
     }
 }
 
@@ -163,6 +172,7 @@ void unpack_row(const Panels& panels, int channel, float* output) {
         case Format::bf16: return unpack_floats<BF16>(panel, lane, columns, output);
         case Format::int8: return unpack_integers<Int8>(panel, lane, columns, output);
         case Format::int4: return unpack_integers<Int4>(panel, lane, columns, output);
+        case Format::coded: return unpack_coded(panel, panels.coding, lane, columns, output);
     }
 }
 

@@ -12,8 +12,24 @@ constexpr int kBlockSize = kBlockPages * kPageSize;
 constexpr int kGroupSize = 64;   // values that are rotated together and share a scale
 constexpr int kMaxLanes = 16;    // floats in the widest vector
 
-// The first three are also the types that a checkpoint may hold.
-enum class Format { f32, f16, bf16, int8, int4 };
+constexpr int kCodedSize = 32;   // values in a group of weights that came already quantized
+
+// How a matrix is packed. `coded` keeps the codes and scales of an already quantized checkpoint.
+enum class Format { f32, f16, bf16, int8, int4, coded };
+
+enum class Activation { none, silu, gelu_tanh, sigmoid };
+
+// A coded weight is `code * scale + offset`.
+struct Coding {
+    int bits;          // 4, 5, 6 or 8
+    bool halves;       // each half of a group has its own scale and offset
+    bool has_offsets;  // if not, the middle code stands for zero
+};
+
+struct CodedGroup {
+    uint8_t codes[kCodedSize];
+    float scales[2], offsets[2];
+};
 
 // A matrix in panels, each two vectors of output channels wide with a channel in every lane.
 // No sum then crosses lanes, so a channel's sum has one order whatever the batch.
@@ -22,19 +38,21 @@ struct Panels {
     size_t panel_bytes;
     int columns;
     Format format;
+    Coding coding;
 };
 
-// One group of one row of activations, in 8 bits.
+// One group of one row of activations: 64 values of 8 bits, or for coded weights 32 of 16 bits.
 struct QuantizedGroup {
-    int32_t quads[kGroupSize / 4];
-    int32_t start[2];  // first values of the sums, which cancel the weights' unsigned offset
+    int32_t words[16];
+    int32_t sums[2];  // of each half's values, in the form that cancels the weights' offset
     float scale;
 };
 
 struct Product {
     Panels weights;
     const float* bias;  // in panel order, or null
-    bool gated;         // a panel holds gates and their values, and yields silu(gate) * value
+    Activation activation;
+    bool gated;  // a panel holds gates and their values, and yields activation(gate) * value
     int rows;
     const float* input;  // for float weights
     size_t input_stride;
@@ -43,20 +61,37 @@ struct Product {
     size_t output_stride;
 };
 
+struct Range {
+    int first, end;
+};
+
 // Some query rows against one block of one KV head.
 struct AttentionBlock {
     int rows;
     const float* const* queries;
-    const int* visible;  // per row, from 1 to kBlockSize positions
+    const Range* visible;  // per row, within the block and not empty
     int head_dim;
     const uint16_t* keys[kBlockPages];       // each [head_dim][kPageSize]
     const uint16_t* values[kBlockPages];     // each [kPageSize][padded(head_dim)]
     const uint16_t* next_keys[kBlockPages];  // only prefetched
 };
 
+// Consecutive tokens of one value head of a gated DeltaNet layer.
+struct DeltaRun {
+    int tokens, key_dim, value_dim;
+    const float *queries, *keys, *values;
+    size_t input_stride;
+    const float *decays, *rates;  // one per token
+    float* state;                 // key_dim rows of padded_state(value_dim), in the kernel's order
+    float* output;
+    size_t output_stride;
+};
+
 // These are static so that the linker cannot hand one instruction set's copy to another.
 static constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 static constexpr int padded(int width) { return ceil_div(width, kMaxLanes) * kMaxLanes; }
+
+static constexpr int padded_state(int width) { return ceil_div(width, 4 * kMaxLanes) * 4 * kMaxLanes; }
 
 // A row's attention over some blocks: the weighted values, the top score, the sum of weights.
 static constexpr int partial_size(int head_dim) { return padded(head_dim) + kMaxLanes; }
@@ -66,17 +101,32 @@ struct Kernels {
     int lanes;
     int quantized_tile_rows;
 
-    size_t (*panel_bytes)(Format format, int columns);
+    size_t (*panel_bytes)(const Panels& panels);
+    // These two take the float formats only.
     void (*widen)(const void* source, Format format, int count, float* output);
     void (*pack_row)(const Panels& panels, int channel, const void* source, Format format);
+    void (*pack_coded)(const Panels& panels, int channel, int group, const CodedGroup& source);
     void (*unpack_row)(const Panels& panels, int channel, float* output);
-    void (*quantize_row)(const float* input, int width, QuantizedGroup* first_group);
+    void (*quantize_row)(const Panels& panels, const float* input, QuantizedGroup* first_group);
     // `scratch` has room for an int8 panel.
     void (*multiply_panel)(const Product& product, int panel, uint8_t* scratch);
 
-    void (*add)(const float* left, const float* right, int width, float* output);
-    void (*rms_norm)(const float* input, const float* weight, float eps, int width, float* output);
+    // `left * left_scale + right * right_scale`
+    void (*blend)(const float* left, float left_scale, const float* right, float right_scale,
+                  int width, float* output);
+    // `values * activation(gates)`
+    void (*gate)(const float* values, const float* gates, Activation activation, int width,
+                 float* output);
+    void (*soft_cap)(float* values, float cap, int width);
+    // An RMS norm, or with a bias a layer norm.
+    void (*normalize)(const float* input, const float* weight, const float* bias, float eps,
+                      int width, float* output);
     void (*rotate_head)(float* head, const float* cosines, const float* sines, int pairs);
+
+    // `silu(sum of rows[tap] * weights[tap])`
+    void (*convolve)(const float* const* rows, const float* weights, int taps, int width,
+                     float* output);
+    void (*delta_rule)(const DeltaRun& run);
 
     void (*store_head)(const float* key, const float* value, int head_dim, int slot,
                        uint16_t* keys, uint16_t* values);

@@ -7,6 +7,7 @@ namespace {
 
 using namespace treadle;
 
+constexpr int kPanelWidth = 2 * kLanes;
 constexpr float kInfinity = __builtin_inff();
 // Adding this rounds a small float to a whole number, which the low bits then hold.
 constexpr float kRounder = 0x1.8p23f;
@@ -65,6 +66,7 @@ INLINE Floats load_first(const float* source, int count, float rest = 0) {
 }
 
 INLINE void store_first(float* target, int count, Floats x) {
+    if (count == kLanes) return store(target, x);
     std::memcpy(target, &x, count * sizeof(float));
 }
 
@@ -106,6 +108,14 @@ INLINE Floats exponential(Floats x) {
     return x < -60.f ? Floats{} : result;
 }
 
-INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
+INLINE Floats activate(Floats x, Activation activation) {
+    switch (activation) {
+        case Activation::silu: return x / (1.f + exponential(-x));
+        case Activation::gelu_tanh:  // 1 + tanh(y) is 2 sigmoid(2 y)
+            return x / (1.f + exponential(x * (-1.59576912f - 0.0713548163f * x * x)));
+        case Activation::sigmoid: return 1.f / (1.f + exponential(-x));
+        default: return x;
+    }
+}
 
 }  // namespace

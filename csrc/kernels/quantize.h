@@ -155,22 +155,22 @@ INLINE float quantize_int4(const Group& group, Codes& codes) {
     return round_up_to_bf16(best_scale * (1 - 0x1p-9f));
 }
 
-void quantize_row(const float* input, int width, QuantizedGroup* target) {
+void quantize_activations(const float* input, int width, QuantizedGroup* target) {
     for (int first = 0; first < width; first += kGroupSize, target += kQuantizedTileRows) {
         Group group = Group::read(input + first, width - first);
         group.rotate();
         // With pairs bounded too, two products with unsigned weights never saturate 16 bits.
         const float scale = larger(group.largest(true) / 126.9f, group.longest_run() / kRunLength);
         const Codes codes = Codes::round(group, scale);
-        codes.write_quads(target->quads);
+        codes.write_quads(target->words);
         target->scale = scale / kGroupSize;
         uint32_t starts[4];
         UNROLL for (int run = 0; run < 4; run++) starts[run] = -kWeightOffset * codes.run_sum(run);
         if (kNarrowSums) {
-            target->start[0] = (starts[0] & 0xffff) | starts[1] << 16;
-            target->start[1] = (starts[2] & 0xffff) | starts[3] << 16;
+            target->sums[0] = (starts[0] & 0xffff) | starts[1] << 16;
+            target->sums[1] = (starts[2] & 0xffff) | starts[3] << 16;
         } else {
-            target->start[0] = starts[0] + starts[1] + starts[2] + starts[3];
+            target->sums[0] = starts[0] + starts[1] + starts[2] + starts[3];
         }
     }
 }

@@ -5,22 +5,42 @@
 
 namespace {
 
-void add(const float* left, const float* right, int width, float* output) {
+void blend(const float* left, float left_scale, const float* right, float right_scale, int width,
+           float* output) {
     for_each_vector(width, [&](int at, int lanes) {
-        store_first(output + at, lanes, load_first(left + at, lanes) + load_first(right + at, lanes));
+        const Floats x = load_first(left + at, lanes), y = load_first(right + at, lanes);
+        store_first(output + at, lanes, x * left_scale + y * right_scale);
     });
 }
 
-void rms_norm(const float* input, const float* weight, float eps, int width, float* output) {
-    Floats squares = {};
+void gate(const float* values, const float* gates, Activation activation, int width, float* output) {
     for_each_vector(width, [&](int at, int lanes) {
-        const Floats x = load_first(input + at, lanes);
+        const Floats opening = activate(load_first(gates + at, lanes), activation);
+        store_first(output + at, lanes, load_first(values + at, lanes) * opening);
+    });
+}
+
+void soft_cap(float* values, float cap, int width) {
+    for_each_vector(width, [&](int at, int lanes) {
+        const Floats growth = exponential(load_first(values + at, lanes) * (2 / cap));
+        store_first(values + at, lanes, (growth - 1.f) / (growth + 1.f) * cap);
+    });
+}
+
+void normalize(const float* input, const float* weight, const float* bias, float eps, int width,
+               float* output) {
+    Floats sums = {}, squares = {};
+    if (bias) for_each_vector(width, [&](int at, int lanes) { sums += load_first(input + at, lanes); });
+    const float mean = sum_lanes(sums) / width;
+    for_each_vector(width, [&](int at, int lanes) {
+        const Floats x = load_first(input + at, lanes, mean) - mean;
         squares = multiply_add(x, x, squares);
     });
     const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + eps);
     for_each_vector(width, [&](int at, int lanes) {
-        const Floats x = load_first(input + at, lanes);
-        store_first(output + at, lanes, x * scale * load_first(weight + at, lanes));
+        Floats x = (load_first(input + at, lanes) - mean) * scale * load_first(weight + at, lanes);
+        if (bias) x += load_first(bias + at, lanes);
+        store_first(output + at, lanes, x);
     });
 }
 

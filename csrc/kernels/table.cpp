@@ -4,6 +4,7 @@
 #include EXPANDED_TEXT(simd/TREADLE_ISA.h)
 
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 
@@ -16,12 +17,17 @@ extern const Kernels TREADLE_ISA = {
     panel_bytes,
     widen,
     pack_row,
+    pack_coded,
     unpack_row,
     quantize_row,
     multiply_panel,
-    add,
-    rms_norm,
+    blend,
+    gate,
+    soft_cap,
+    normalize,
     rotate_head,
+    convolve,
+    delta_rule,
     store_head,
     attend_block,
     merge_partials,

@@ -9,25 +9,28 @@ constexpr int kTeamQueries = 48;
 constexpr int kTasksPerThread = 4;
 constexpr size_t kMaxSplitFloats = 4 << 20;
 
-int visible_in(const Row& row, int block) {
-    return std::clamp(row.position + 1 - block * kBlockSize, 0, kBlockSize);
+Range visible_in(const AttentionLayer& layer, const Row& row, int block) {
+    const auto within = [&](int position) { return std::clamp(position - block * kBlockSize, 0, kBlockSize); };
+    return {within(layer.first_visible(row)), within(row.position + 1)};
 }
 
-bool share_block(const Row& a, const Row& b, int block) {
-    if (visible_in(a, block) == 0 || visible_in(b, block) == 0) return false;
-    if (a.pages == b.pages) return true;
-    const int first = block * kBlockPages;
-    return visible_in(a, block) == kBlockSize && visible_in(b, block) == kBlockSize &&
-           std::equal(a.pages + first, a.pages + first + kBlockPages, b.pages + first);
+int count_visible(const AttentionLayer& layer, const Row& row, int block) {
+    const Range visible = visible_in(layer, row, block);
+    return visible.end - visible.first;
 }
 
-// A short block repeats its last page, so that the kernel may read whole tiles.
-int page_of(const Row& row, int block, int index) {
-    return row.pages[std::min(block * kBlockPages + index, row.position / kPageSize)];
+bool share_block(const AttentionLayer& layer, const Row& a, const Row& b, int block) {
+    const int fewest = std::min(count_visible(layer, a, block), count_visible(layer, b, block));
+    if (a.sequence == b.sequence) return fewest > 0;
+    if (fewest < kBlockSize) return false;
+    const int* pages = layer.pages(a) + block * kBlockPages;
+    return std::equal(pages, pages + kBlockPages, layer.pages(b) + block * kBlockPages);
 }
 
-int floats_per_token(const AttentionLayer& layer) {
-    return layer.heads_per_kv() * partial_size(layer.shape.head_dim);
+// In place of a page that none of the rows can see comes the nearest that one can, so that the
+// kernel may read whole tiles.
+int page_of(const AttentionLayer& layer, const Row& first, const Row& last, int index) {
+    return layer.pages(last)[std::clamp(index, layer.first_visible(first) / kPageSize, last.position / kPageSize)];
 }
 
 }  // namespace
@@ -35,14 +38,13 @@ int floats_per_token(const AttentionLayer& layer) {
 void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
     const size_t floats_per_head = form_teams(layer, rows);
     const size_t queries = std::max(kTeamQueries, layer.heads_per_kv());
+    const size_t floats = queries * partial_size(layer.shape.head_dim);
     for (Workspace& workspace : workspaces_) {
-        workspace.queries.resize(queries);
-        workspace.visible.resize(queries);
-        workspace.totals.resize(queries * partial_size(layer.shape.head_dim));
-        workspace.partials.resize(workspace.totals.size());
+        if (queries > workspace.queries.size()) workspace.queries.resize(queries), workspace.visible.resize(queries);
+        if (floats > workspace.totals.size()) workspace.totals.resize(floats), workspace.partials.resize(floats);
     }
-    const int threads = cpu_.pool.size();
-    const bool too_few = threads > 1 && int(teams_.size()) * layer.shape.heads < kTasksPerThread * threads;
+    const int threads = cpu_.pool.size(), tasks = teams_.size() * layer.shape.heads;
+    const bool too_few = threads > 1 && tasks < kTasksPerThread * threads;
     if (too_few && floats_per_head * layer.shape.heads <= kMaxSplitFloats) {
         run_split(layer, floats_per_head);
     } else {
@@ -55,35 +57,39 @@ size_t Attention::form_teams(const AttentionLayer& layer, const std::vector<Row>
     const int largest = kTeamQueries / layer.heads_per_kv();
     teams_.clear();
     for (int i = 0; i < int(rows.size()); i++) {
-        if (i == 0 || teams_.back().size >= largest || !share_block(rows[i - 1], rows[i], 0)) {
-            teams_.push_back({&rows[i], i, 0, 0, 0});
+        const Range blocks = {layer.first_visible(rows[i]) / kBlockSize, rows[i].position / kBlockSize + 1};
+        if (i == 0 || teams_.back().size >= largest ||
+            !share_block(layer, rows[i - 1], rows[i], blocks.first)) {
+            teams_.push_back({&rows[i], i, 0, blocks, 0});
         }
         Team& team = teams_.back();
         team.size++;
-        team.blocks = std::max(team.blocks, rows[i].position / kBlockSize + 1);
+        team.blocks = {std::min(team.blocks.first, blocks.first), std::max(team.blocks.end, blocks.end)};
     }
     size_t floats = 0;
     for (Team& team : teams_) {
         team.partials_at = floats;
-        floats += size_t(team.blocks) * team.size * floats_per_token(layer);
+        floats += size_t(team.blocks.end - team.blocks.first) * team.size * layer.floats_per_token();
     }
     return floats;
 }
 
 void Attention::run_whole(const AttentionLayer& layer) {
     const int teams = teams_.size(), tasks = teams * layer.shape.heads;
-    const auto task_at = [&](int index) { return Task{&teams_[index % teams], index / teams, 0}; };
+    const auto task_at = [&](int index) {
+        const Team& team = teams_[index % teams];
+        return Task{&team, index / teams, team.blocks.first};
+    };
     cpu_.pool.for_each(tasks, [&](int index, int thread) {
         Workspace& workspace = workspaces_[thread];
-        float *totals = workspace.totals.data(), *partials = workspace.partials.data();
         Task task = task_at(index);
-        for (; task.block < task.team->blocks; task.block++) {
+        for (; task.block < task.team->blocks.end; task.block++) {
             Task next = {task.team, task.head, task.block + 1};
-            if (next.block == task.team->blocks) next = task_at(std::min(index + 1, tasks - 1));
-            attend(layer, task, next, workspace, task.block == 0 ? totals : partials);
-            if (task.block > 0) merge(layer, task, partials, totals);
+            if (next.block == task.team->blocks.end) next = task_at(std::min(index + 1, tasks - 1));
+            attend(layer, task, next, workspace, workspace.partials.data());
+            merge(layer, task, workspace.partials.data(), workspace.totals.data());
         }
-        finish(layer, task, totals);
+        finish(layer, task, workspace.totals.data());
     });
 }
 
@@ -96,36 +102,42 @@ void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
     tasks_.clear();
     for (int head = 0; head < layer.shape.heads; head++) {
         for (const Team& team : teams_) {
-            for (int block = 0; block < team.blocks; block++) tasks_.push_back({&team, head, block});
+            for (int block = team.blocks.first; block < team.blocks.end; block++) {
+                tasks_.push_back({&team, head, block});
+            }
         }
     }
     cpu_.pool.for_each(tasks_.size(), [&](size_t index, int thread) {
+        Workspace& workspace = workspaces_[thread];
         Task task = tasks_[index];
         const Team& team = *task.team;
-        float* totals = split_partials_.data() + task.head * floats_per_head + team.partials_at;
-        const size_t block_floats = size_t(team.size) * floats_per_token(layer);
+        const auto partials_of = [&](size_t block) {
+            return split_partials_.data() + task.head * floats_per_head + team.partials_at +
+                   (block - team.blocks.first) * team.size * layer.floats_per_token();
+        };
         const Task next = tasks_[std::min(index + 1, tasks_.size() - 1)];
-        attend(layer, task, next, workspaces_[thread], totals + task.block * block_floats);
+        attend(layer, task, next, workspace, partials_of(task.block));
 
         // Whoever computes the last block merges them all.
         std::atomic<int>& done = blocks_done_[(&team - teams_.data()) * heads + task.head];
-        if (++done < team.blocks) return;
+        if (++done < team.blocks.end - team.blocks.first) return;
         done = 0;
-        for (task.block = 1; task.block < team.blocks; task.block++) {
-            merge(layer, task, totals + task.block * block_floats, totals);
+        for (task.block = team.blocks.first; task.block < team.blocks.end; task.block++) {
+            merge(layer, task, partials_of(task.block), workspace.totals.data());
         }
-        finish(layer, task, totals);
+        finish(layer, task, workspace.totals.data());
     });
 }
 
 void Attention::attend(const AttentionLayer& layer, Task task, Task next, Workspace& workspace,
                        float* partials) const {
     const Team& team = *task.team;
+    const Row* rows = team.rows;
     const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
     for (int first = 0, end; first < team.size; first = end) {
         end = first + 1;
-        if (visible_in(team.rows[first], task.block) == 0) continue;
-        while (end < team.size && share_block(team.rows[end - 1], team.rows[end], task.block)) end++;
+        if (count_visible(layer, rows[first], task.block) == 0) continue;
+        while (end < team.size && share_block(layer, rows[end - 1], rows[end], task.block)) end++;
 
         AttentionBlock block;
         block.rows = (end - first) * heads;
@@ -136,29 +148,34 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
             const float* query = layer.queries.row(team.first + token) + task.head * heads * head_dim;
             for (int head = 0; head < heads; head++, row++) {
                 workspace.queries[row] = query + head * head_dim;
-                workspace.visible[row] = visible_in(team.rows[token], task.block);
+                workspace.visible[row] = visible_in(layer, rows[token], task.block);
             }
         }
+        // Rows of several requests see the whole block, so the last one's pages will do.
+        const Row& last = rows[end - 1];
+        const Row& earliest = rows[std::max(first, last.sequence->first_row - team.first)];
         const Task ahead = end < team.size ? task : next;
-        const Row& row_ahead = end < team.size ? team.rows[end] : next.team->rows[0];
+        const Row& row_ahead = end < team.size ? rows[end] : next.team->rows[0];
         for (int i = 0; i < kBlockPages; i++) {
-            const int page = page_of(team.rows[end - 1], task.block, i);
+            const int page = page_of(layer, earliest, last, task.block * kBlockPages + i);
             block.keys[i] = layer.cache.keys(layer.shape, task.head, page);
             block.values[i] = layer.cache.values(layer.shape, task.head, page);
-            block.next_keys[i] =
-                layer.cache.keys(layer.shape, ahead.head, page_of(row_ahead, ahead.block, i));
+            const int page_ahead = page_of(layer, row_ahead, row_ahead, ahead.block * kBlockPages + i);
+            block.next_keys[i] = layer.cache.keys(layer.shape, ahead.head, page_ahead);
         }
-        cpu_.kernels.attend_block(block, layer.scale, partials + first * floats_per_token(layer));
+        cpu_.kernels.attend_block(block, layer.scale, partials + first * layer.floats_per_token());
     }
 }
 
-void Attention::merge(const AttentionLayer& layer, Task task, const float* partials,
-                      float* totals) const {
-    for (int token = 0; token < task.team->size; token++) {
-        if (visible_in(task.team->rows[token], task.block) == 0) continue;
-        const int at = token * floats_per_token(layer);
-        cpu_.kernels.merge_partials(totals + at, partials + at, layer.heads_per_kv(),
-                                    layer.shape.head_dim);
+void Attention::merge(const AttentionLayer& layer, Task task, const float* partials, float* totals) const {
+    const int floats = layer.floats_per_token();
+    for (int token = 0; token < task.team->size; token++, partials += floats, totals += floats) {
+        const Row& row = task.team->rows[token];
+        if (task.block == layer.first_visible(row) / kBlockSize) {
+            std::copy_n(partials, floats, totals);
+        } else if (count_visible(layer, row, task.block) > 0) {
+            cpu_.kernels.merge_partials(totals, partials, layer.heads_per_kv(), layer.shape.head_dim);
+        }
     }
 }
 

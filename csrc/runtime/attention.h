@@ -13,12 +13,18 @@ namespace treadle {
 struct AttentionLayer {
     const KvCache& cache;
     const KvCache::Layer& shape;
+    int window;  // 0 is none
     int query_heads;
     float scale;
     const Buffer& queries;
     const Buffer& output;
 
     int heads_per_kv() const { return query_heads / shape.heads; }
+    int floats_per_token() const { return heads_per_kv() * partial_size(shape.head_dim); }
+    int first_visible(const Row& row) const { return window ? std::max(row.position + 1 - window, 0) : 0; }
+    const int* pages(const Row& row) const {
+        return (window ? row.sequence->window_pages : row.sequence->pages).data();
+    }
 };
 
 // Tokens that read the same pages form a team, whether they come from one prompt or from requests
@@ -34,7 +40,8 @@ public:
 private:
     struct Team {
         const Row* rows;
-        int first, size, blocks;
+        int first, size;
+        Range blocks;
         size_t partials_at;  // within one head's share of `split_partials_`
     };
 
@@ -45,7 +52,7 @@ private:
 
     struct alignas(128) Workspace {
         std::vector<const float*> queries;
-        std::vector<int> visible;
+        std::vector<Range> visible;
         std::vector<float> totals, partials;
     };
 

@@ -14,21 +14,23 @@ namespace treadle {
 struct Sequence {
     std::vector<int> token_ids;
     int start;
-    std::vector<int> pages;  // from position 0 on
+    std::vector<int> pages, window_pages;  // both from position 0 on
+    int state_slot;
+    int first_row = 0;  // in the batch
 };
 
 // One token of a sequence.
 struct Row {
     int token_id;
     int position;
-    const int* pages;
+    const Sequence* sequence;
 };
 
 // Activations: a row of floats per token. Kernels may write, but never read, a row's padding.
 class Buffer {
 public:
     Buffer(int rows, int width) : rows(rows), width(width), stride(stride_for(width)) {
-        check(rows >= 1 && rows <= 1 << 16 && width >= 1 && width <= 1 << 24,
+        check(rows >= 1 && rows <= 1 << 24 && width >= 1 && width <= 1 << 24,
               "a buffer's shape is out of range");
         memory_ = map_memory(rows * stride * sizeof(float), false);
     }

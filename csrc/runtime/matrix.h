@@ -6,46 +6,43 @@
 
 #include "runtime/cpu.h"
 #include "runtime/memory.h"
+#include "runtime/source.h"
 
 namespace treadle {
 
-// A checkpoint's values, as they lie in its file.
-struct Source {
-    const void* data;
-    size_t bytes;
+struct MatrixSpec {
+    int rows, columns;
     Format format;
-
-    size_t count() const;
+    std::vector<DataType> block_types;  // all that a coded matrix will be filled from
+    Activation activation;
+    bool gated;  // the first half of the rows are the gates of the second half
 };
-
-std::vector<float> to_floats(const Cpu& cpu, const Source& source);
 
 class Matrix {
 public:
-    // The first half of a gated matrix's rows are the gates of the second half.
-    Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, int rows, int columns, Format format, bool gated);
+    Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, const MatrixSpec& spec);
 
-    void fill(int first_row, const Source& source);
-    void fill_bias(int first_row, const Source& source);
+    void fill(int first_row, const uint8_t* data, size_t bytes, DataType type);
+    void set_bias(const std::vector<float>& bias);
     void read_row(int row, float* output) const;
 
     const Cpu& cpu() const { return *cpu_; }
-    int rows() const { return rows_; }
-    int columns() const { return panels_.columns; }
-    int outputs() const { return gated_ ? rows_ / 2 : rows_; }
-    int panel_count() const;
-    bool is_quantized() const;
-    // With the fields that describe the weights filled in.
-    Product product() const;
+    const MatrixSpec& spec() const { return spec_; }
+    const Panels& panels() const { return panels_; }
+    const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+    int outputs() const { return spec_.gated ? spec_.rows / 2 : spec_.rows; }
+    int panel_count() const { return ceil_div(spec_.rows, 2 * cpu_->kernels.lanes); }
+    // In a quantized row of its input; 0 if it takes floats.
+    int input_groups() const;
 
 private:
     int channel_of(int row) const;
+    void pack(int row, const uint8_t* data, DataType type, std::vector<float>& scratch);
 
     std::shared_ptr<Cpu> cpu_;
-    int rows_;
-    bool gated_;
+    MatrixSpec spec_;
     Memory memory_;
-    Panels panels_;
+    Panels panels_ = {};
     std::vector<float> bias_;
 };
 

@@ -1,179 +1,92 @@
 #include "runtime/program.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace treadle {
 
-Program::Program(std::shared_ptr<Cpu> cpu, std::shared_ptr<KvCache> cache, int max_rows)
-    : cpu_(std::move(cpu)),
-      kernels_(cpu_->kernels),
-      cache_(std::move(cache)),
-      max_rows_(max_rows),
-      attention_(*cpu_) {
-    check(max_rows >= 1, "a program needs at least one row");
+Program::Program(std::shared_ptr<Cpu> shared_cpu, int max_rows)
+    : cpu(std::move(shared_cpu)),
+      kernels(cpu->kernels),
+      max_rows(max_rows),
+      multiplier(*cpu),
+      attention(*cpu) {
+    check(max_rows >= 1 && max_rows <= 1 << 16, "a program's number of rows is out of range");
 }
 
 Program::Stage& Program::open_stage(Scope scope) {
-    if (stages_.empty() || stages_.back().whole || stages_.back().scope != scope) {
+    if (stages_.empty() || stages_.back().batch_op || stages_.back().scope != scope) {
         stages_.push_back({scope, {}, {}});
     }
     return stages_.back();
 }
 
+void Program::add_row_op(Scope scope, std::function<void(int)> op) {
+    open_stage(scope).row_ops.push_back(std::move(op));
+}
+
+void Program::add_batch_op(Scope scope, std::function<void(int)> op) {
+    open_stage(scope).batch_op = std::move(op);
+}
+
 void Program::check_buffer(const BufferRef& buffer, int width) const {
     check(buffer->width == width, "a buffer has the wrong width");
-    check(buffer->rows >= max_rows_, "a buffer has too few rows");
+    check(buffer->rows >= max_rows, "a buffer has too few rows");
 }
 
-void Program::embed(MatrixRef table, BufferRef output) {
-    check(&table->cpu() == cpu_.get(), "the table was packed for other kernels");
-    check_buffer(output, table->columns());
-    token_limit_ = std::min(token_limit_, table->rows());
-    open_stage(Scope::tokens).row_ops.push_back([=](int row) {
-        table->read_row(rows_[row].token_id, output->row(row));
-    });
+BufferRef Program::scratch(int number, int count, int width) {
+    BufferRef& buffer = scratch_[{number, count, width}];
+    if (!buffer) buffer = std::make_shared<Buffer>(count, width);
+    return buffer;
 }
 
-void Program::rotary_angles(std::vector<float> frequencies, float scale, BufferRef output) {
-    const int pairs = frequencies.size();
-    check_buffer(output, 2 * pairs);
-    open_stage(Scope::tokens).row_ops.push_back([=](int row) {
-        for (int i = 0; i < pairs; i++) {
-            const float angle = rows_[row].position * frequencies[i];
-            output->row(row)[i] = std::cos(angle) * scale;
-            output->row(row)[pairs + i] = std::sin(angle) * scale;
-        }
-    });
-}
-
-void Program::add(Scope scope, BufferRef left, BufferRef right, BufferRef output) {
-    for (const BufferRef& buffer : {left, right, output}) check_buffer(buffer, output->width);
-    open_stage(scope).row_ops.push_back([=](int row) {
-        kernels_.add(left->row(row), right->row(row), output->width, output->row(row));
-    });
-}
-
-void Program::rms_norm(Scope scope, BufferRef input, const Source& weight, float eps,
-                       BufferRef output) {
-    const std::vector<float> gains = to_floats(*cpu_, weight);
-    for (const BufferRef& buffer : {input, output}) check_buffer(buffer, gains.size());
-    open_stage(scope).row_ops.push_back([=](int row) {
-        kernels_.rms_norm(input->row(row), gains.data(), eps, output->width, output->row(row));
-    });
-}
-
-void Program::linear(Scope scope, BufferRef input, MatrixRef matrix, BufferRef output) {
-    check(&matrix->cpu() == cpu_.get(), "the matrix was packed for other kernels");
-    check(input != output, "a product cannot overwrite its input");
-    check_buffer(input, matrix->columns());
-    check_buffer(output, matrix->outputs());
-    Stage& stage = open_stage(scope);
-    if (matrix->is_quantized()) {
-        const size_t tile = kernels_.quantized_tile_rows, groups = ceil_div(input->width, kGroupSize);
-        quantized_.resize(std::max(quantized_.size(), ceil_div(max_rows_, tile) * tile * groups));
-        const size_t scratch = kernels_.panel_bytes(Format::int8, input->width);
-        if (scratch > scratch_per_thread_) {
-            scratch_per_thread_ = scratch;
-            panel_scratch_ = map_memory(scratch * cpu_->pool.size(), false);
-        }
-        stage.row_ops.push_back([=](int row) {
-            QuantizedGroup* first = &quantized_[row / tile * tile * groups + row % tile];
-            kernels_.quantize_row(input->row(row), input->width, first);
-        });
-    }
-    stage.whole = [=](int rows) {
-        Product product = matrix->product();
-        product.rows = rows;
-        product.input = input->row(0), product.input_stride = input->stride;
-        product.quantized = quantized_.data();
-        product.output = output->row(0), product.output_stride = output->stride;
-        cpu_->pool.for_each(matrix->panel_count(), [&](int panel, int thread) {
-            uint8_t* scratch = panel_scratch_.get() + thread * scratch_per_thread_;
-            kernels_.multiply_panel(product, panel, scratch);
-        });
-    };
-}
-
-void Program::attention(BufferRef qkv, BufferRef angles, int layer, int query_heads, float scale,
-                        BufferRef output) {
-    const KvCache::Layer shape = cache_->layer(layer);
-    const int head_dim = shape.head_dim, pairs = angles->width / 2;
-    check(query_heads >= 1 && query_heads <= 4096 && query_heads % shape.heads == 0,
-          "the query heads must be a multiple of the KV heads");
-    check(2 * pairs <= head_dim, "the angles are wider than a head");
-    check(scale > 0, "the attention scale must be positive");
-    check_buffer(angles, 2 * pairs);
-    check_buffer(qkv, (query_heads + 2 * shape.heads) * head_dim);
-    check_buffer(output, query_heads * head_dim);
-    Stage& stage = open_stage(Scope::tokens);
-    stage.row_ops.push_back([=](int row) {
-        float* heads = qkv->row(row);
-        const float* cosines = angles->row(row);
-        for (int head = 0; head < query_heads + shape.heads; head++) {
-            kernels_.rotate_head(heads + head * head_dim, cosines, cosines + pairs, pairs);
-        }
-        const int position = rows_[row].position, page = rows_[row].pages[position / kPageSize];
-        for (int head = 0; head < shape.heads; head++) {
-            const float* key = heads + (query_heads + head) * head_dim;
-            kernels_.store_head(key, key + shape.heads * head_dim, head_dim, position % kPageSize,
-                                cache_->keys(shape, head, page), cache_->values(shape, head, page));
-        }
-    });
-    stage.whole = [=](int) {
-        attention_.run({*cache_, shape, query_heads, scale, *qkv, *output}, rows_);
-    };
-}
-
-void Program::take_rows(BufferRef input, BufferRef output) {
-    check(input != output, "rows cannot be taken in place");
-    check_buffer(output, input->width);
-    take_limit_ = std::min(take_limit_, input->rows);
-    // Not a row op: it reads rows other than its own, which a later op may overwrite.
-    open_stage(Scope::taken).whole = [=](int rows) {
-        for (int row = 0; row < rows; row++) {
-            std::copy_n(input->row(taken_rows_[row]), input->width, output->row(row));
+void Program::check_sequence(const Sequence& sequence) const {
+    const int64_t end = sequence.start + int64_t(sequence.token_ids.size());
+    check(sequence.start >= 0 && end <= limits.positions, "a position is out of range");
+    const auto check_pages = [&](const std::vector<int>& pages, int first_position, int limit) {
+        if (limit == 0) return;
+        check(end <= int64_t(pages.size()) * kPageSize, "a sequence has too few pages");
+        for (int i = std::max(first_position, 0) / kPageSize; i * kPageSize < end; i++) {
+            check(pages[i] >= 0 && pages[i] < limit, "a page is outside the cache");
         }
     };
+    check_pages(sequence.pages, 0, limits.pages);
+    check_pages(sequence.window_pages, sequence.start - limits.window + 1, limits.window_pages);
+    for (int token_id : sequence.token_ids) check(token_id >= 0, "a token id is negative");
+    check(!limits.states || (sequence.state_slot >= 0 && sequence.state_slot < limits.states->slots()),
+          "a state slot is outside the cache");
 }
 
-void Program::read_batch(const std::vector<Sequence>& sequences, const std::vector<int>& taken_rows) {
-    rows_.clear();
-    for (const Sequence& sequence : sequences) {
-        check(sequence.start >= 0 && sequence.start < 1 << 30, "a position is out of range");
-        check(sequence.start + sequence.token_ids.size() <= sequence.pages.size() * kPageSize,
-              "a sequence has too few pages");
-        for (int page : sequence.pages) {
-            check(page >= 0 && page < cache_->pages(), "a page is outside the cache");
-        }
+void Program::run(std::vector<Sequence> batch, std::vector<int> taken) {
+    sequences = std::move(batch), taken_rows = std::move(taken);
+    rows.clear();
+    for (Sequence& sequence : sequences) {
+        check_sequence(sequence);
+        sequence.first_row = rows.size();
         int position = sequence.start;
-        for (int token_id : sequence.token_ids) {
-            check(token_id >= 0 && token_id < token_limit_, "a token is outside the vocabulary");
-            rows_.push_back({token_id, position++, sequence.pages.data()});
-        }
+        for (int token_id : sequence.token_ids) rows.push_back({token_id, position++, &sequence});
     }
-    check(std::max(rows_.size(), taken_rows.size()) <= size_t(max_rows_), "the batch is too large");
-    for (int row : taken_rows) check(row >= 0 && row < take_limit_, "a taken row is out of range");
-    taken_rows_ = taken_rows;
-}
+    check(std::max(rows.size(), taken_rows.size()) <= size_t(max_rows), "the batch is too large");
+    for (int row : taken_rows) check(row >= 0 && row < limits.taken_row, "a taken row is out of range");
 
-void Program::run_row_ops(const Stage& stage, int rows) {
-    const int task_rows = kernels_.quantized_tile_rows;  // a tile's rows share cache lines
-    cpu_->pool.for_each(ceil_div(rows, task_rows), [&](int task, int) {
-        for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); row++) {
-            for (const RowOp& op : stage.row_ops) op(row);
-        }
-    });
-}
-
-void Program::run(const std::vector<Sequence>& sequences, const std::vector<int>& taken_rows) {
-    read_batch(sequences, taken_rows);
+    for (const Sequence& sequence : sequences) {
+        if (limits.states && sequence.start == 0) limits.states->clear(sequence.state_slot);
+    }
     for (const Stage& stage : stages_) {
-        const int rows = stage.scope == Scope::tokens ? rows_.size() : taken_rows_.size();
-        if (rows == 0) continue;
-        if (!stage.row_ops.empty()) run_row_ops(stage, rows);
-        if (stage.whole) stage.whole(rows);
+        const int count = stage.scope == Scope::tokens ? rows.size() : taken_rows.size();
+        if (count > 0) run_stage(stage, count);
     }
+}
+
+void Program::run_stage(const Stage& stage, int count) {
+    const int task_rows = multiplier.tile_rows();  // a tile's quantized rows share cache lines
+    if (!stage.row_ops.empty()) {
+        cpu->pool.for_each(ceil_div(count, task_rows), [&](int task, int) {
+            for (int row = task * task_rows; row < std::min(count, (task + 1) * task_rows); row++) {
+                for (const auto& op : stage.row_ops) op(row);
+            }
+        });
+    }
+    if (stage.batch_op) stage.batch_op(count);
 }
 
 }  // namespace treadle

@@ -1,69 +1,72 @@
 // A forward pass, recorded once as a list of stages and then replayed for each batch.
+// The functions of ops.h do the recording.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "runtime/attention.h"
 #include "runtime/batch.h"
-#include "runtime/kv_cache.h"
-#include "runtime/matrix.h"
+#include "runtime/multiplier.h"
+#include "runtime/state_cache.h"
 
 namespace treadle {
 
 // Which rows an op works on: one per token, or those that `take_rows` has picked.
 enum class Scope { tokens, taken };
 
+using BufferRef = std::shared_ptr<Buffer>;
+
 class Program {
 public:
-    using BufferRef = std::shared_ptr<Buffer>;
-    using MatrixRef = std::shared_ptr<Matrix>;
+    // What the recorded ops can take. Each batch is checked against it.
+    struct Limits {
+        int positions = 1 << 30, taken_row = 1 << 30;
+        int pages = 0, window_pages = 0, window = 0;  // 0: not used
+        std::shared_ptr<StateCache> states;
+    };
 
-    Program(std::shared_ptr<Cpu> cpu, std::shared_ptr<KvCache> cache, int max_rows);
+    Program(std::shared_ptr<Cpu> cpu, int max_rows);
     Program(const Program&) = delete;  // its ops point back to it
 
-    // These record an op, after checking its shapes.
-    void embed(MatrixRef table, BufferRef output);
-    // A row gets the cosines, then the sines, of its position times each frequency.
-    void rotary_angles(std::vector<float> frequencies, float scale, BufferRef output);
-    void add(Scope scope, BufferRef left, BufferRef right, BufferRef output);
-    void rms_norm(Scope scope, BufferRef input, const Source& weight, float eps, BufferRef output);
-    void linear(Scope scope, BufferRef input, MatrixRef matrix, BufferRef output);
-    // Rotates the queries and keys in `qkv`, writes keys and values to the cache, and attends.
-    void attention(BufferRef qkv, BufferRef angles, int layer, int query_heads, float scale,
-                   BufferRef output);
-    void take_rows(BufferRef input, BufferRef output);
+    // An op that touches its own row alone. Those in a row share one parallel loop.
+    void add_row_op(Scope scope, std::function<void(int row)> op);
+    // An op that starts once all earlier ones have finished every row.
+    void add_batch_op(Scope scope, std::function<void(int rows)> op);
 
-    void run(const std::vector<Sequence>& sequences, const std::vector<int>& taken_rows);
+    void check_buffer(const BufferRef& buffer, int width) const;
+    // For use within one batch op. An op that needs several numbers them.
+    BufferRef scratch(int number, int rows, int width);
+
+    void run(std::vector<Sequence> batch, std::vector<int> taken);
+
+    const std::shared_ptr<Cpu> cpu;
+    const Kernels& kernels;
+    const int max_rows;
+    Limits limits;
+    Multiplier multiplier;
+    Attention attention;
+
+    // The batch that is being run.
+    std::vector<Sequence> sequences;
+    std::vector<Row> rows;
+    std::vector<int> taken_rows;
 
 private:
-    using RowOp = std::function<void(int row)>;
-
-    // Row ops that follow one another share a parallel loop. `whole` needs all their rows.
     struct Stage {
         Scope scope;
-        std::vector<RowOp> row_ops;
-        std::function<void(int rows)> whole;
+        std::vector<std::function<void(int)>> row_ops;
+        std::function<void(int)> batch_op;
     };
 
     Stage& open_stage(Scope scope);
-    void check_buffer(const BufferRef& buffer, int width) const;
-    void read_batch(const std::vector<Sequence>& sequences, const std::vector<int>& taken_rows);
-    void run_row_ops(const Stage& stage, int rows);
+    void check_sequence(const Sequence& sequence) const;
+    void run_stage(const Stage& stage, int count);
 
-    std::shared_ptr<Cpu> cpu_;
-    const Kernels& kernels_;
-    std::shared_ptr<KvCache> cache_;
-    int max_rows_;
-    int token_limit_ = INT32_MAX, take_limit_ = INT32_MAX;
     std::vector<Stage> stages_;
-    Attention attention_;
-    std::vector<QuantizedGroup> quantized_;
-    Memory panel_scratch_;
-    size_t scratch_per_thread_ = 0;
-    std::vector<Row> rows_;
-    std::vector<int> taken_rows_;
+    std::map<std::tuple<int, int, int>, BufferRef> scratch_;
 };
 
 }  // namespace treadle

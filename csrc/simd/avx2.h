@@ -35,6 +35,12 @@ INLINE Ints widen_sums(Ints sums) {
     return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
+INLINE Ints dot_pairs(Ints sums, Ints weights, Ints activations) {
+    sums += Ints(_mm256_madd_epi16(__m256i(weights), __m256i(activations)));
+    asm("" : "+x"(sums));
+    return sums;
+}
+
 INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
     return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));

@@ -32,6 +32,10 @@ INLINE Ints dot_quads(Ints sums, Ints weights, Ints activations) {
 
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
+INLINE Ints dot_pairs(Ints sums, Ints weights, Ints activations) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+}
+
 INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     const __m512i entries = _mm512_broadcast_i32x4(load<__m128i>(table));
     return Ints(_mm512_shuffle_epi8(entries, __m512i(nibbles)));

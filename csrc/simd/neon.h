@@ -26,6 +26,11 @@ INLINE Ints dot_quads(Ints sums, Ints weights, Ints activations) {
 
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
+INLINE Ints dot_pairs(Ints sums, Ints weights, Ints activations) {
+    const int16x8_t a = vreinterpretq_s16_s32(weights), b = vreinterpretq_s16_s32(activations);
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
 INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(nibbles)));
 }

@@ -46,6 +46,12 @@ INLINE Ints dot_quads(Ints sums, Ints weights, Ints activations) {
 
 INLINE Ints widen_sums(Ints sums) { return (Ints(Words(sums) << 16) >> 16) + (sums >> 16); }
 
+// Adds the products of each lane's two 16-bit numbers to its sum.
+INLINE Ints dot_pairs(Ints sums, Ints weights, Ints activations) {
+    const auto low = [](Ints x) { return Ints(Words(x) << 16) >> 16; };
+    return sums + low(weights) * low(activations) + (weights >> 16) * (activations >> 16);
+}
+
 // Replaces each byte, which is below 16, with its entry in the table.
 INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
     Bytes bytes = Bytes(nibbles);

@@ -1,7 +1,10 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from typing_extensions import Buffer as Bytes
+
+_Floats: TypeAlias = Sequence[float]
 
 def usable_kernels() -> list[str]: ...
 
@@ -11,6 +14,28 @@ class Format(enum.Enum):
     bf16 = 2
     int8 = 3
     int4 = 4
+    coded = 5
+
+class DataType(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    q4_0 = 3
+    q4_1 = 4
+    q5_0 = 5
+    q5_1 = 6
+    q8_0 = 7
+    q2_k = 8
+    q3_k = 9
+    q4_k = 10
+    q5_k = 11
+    q6_k = 12
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu_tanh = 2
+    sigmoid = 3
 
 class Scope(enum.Enum):
     tokens = 0
@@ -26,41 +51,111 @@ class Arena:
 class KvCache:
     def __init__(self, pages: int, heads_and_widths: Sequence[tuple[int, int]], /) -> None: ...
 
-class Matrix:
+class StateShape:
     def __init__(
-        self, cpu: Cpu, arena: Arena, rows: int, columns: int, format: Format, gated: bool, /
+        self, key_heads: int, key_dim: int, value_heads: int, value_dim: int, taps: int, /
     ) -> None: ...
+
+class StateCache:
+    def __init__(self, slots: int, shapes: Sequence[StateShape], /) -> None: ...
+    def copy(self, source: int, target: int, /) -> None: ...
+
+class MatrixSpec:
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        format: Format,
+        source_types: Sequence[DataType],
+        activation: Activation,
+        gated: bool,
+        /,
+    ) -> None: ...
+
+class Matrix:
+    def __init__(self, cpu: Cpu, arena: Arena, spec: MatrixSpec, /) -> None: ...
     @property
     def columns(self) -> int: ...
     @property
     def outputs(self) -> int: ...
-    def fill(self, first_row: int, data: Bytes, format: Format, /) -> None: ...
-    def fill_bias(self, first_row: int, data: Bytes, format: Format, /) -> None: ...
+    def fill(self, first_row: int, data: Bytes, type: DataType, /) -> None: ...
+    def set_bias(self, bias: _Floats, /) -> None: ...
 
 class Buffer:
     def __init__(self, rows: int, width: int, /) -> None: ...
     @property
     def width(self) -> int: ...
-    def read(self, row: int, /) -> bytes: ...
-    def write(self, row: int, floats: bytes, /) -> None: ...
+    @property
+    def stride(self) -> int: ...
+    def floats(self) -> memoryview: ...
+
+class Norm:
+    def __init__(self, weight: _Floats, eps: float, bias: _Floats, /) -> None: ...
+
+class AttentionSpec:
+    def __init__(
+        self,
+        cache: KvCache,
+        layer: int,
+        window: int,
+        writes: bool,
+        query_heads: int,
+        scale: float,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        gated: bool,
+        /,
+    ) -> None: ...
+
+class DeltaNetSpec:
+    def __init__(
+        self,
+        cache: StateCache,
+        layer: int,
+        conv: _Floats,
+        decay_rate: _Floats,
+        decay_bias: _Floats,
+        norm: Norm,
+        /,
+    ) -> None: ...
+
+class MoeSpec:
+    def __init__(
+        self,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        top_k: int,
+        normalize: bool,
+        expert_scales: _Floats,
+        /,
+    ) -> None: ...
 
 class Program:
-    def __init__(self, cpu: Cpu, cache: KvCache, max_rows: int, /) -> None: ...
-    def embed(self, table: Matrix, output: Buffer, /) -> None: ...
-    def rotary_angles(
-        self, frequencies: Sequence[float], scale: float, output: Buffer, /
-    ) -> None: ...
-    def add(self, scope: Scope, left: Buffer, right: Buffer, output: Buffer, /) -> None: ...
-    def rms_norm(
-        self, scope: Scope, x: Buffer, weight: Bytes, format: Format, eps: float, output: Buffer, /
-    ) -> None: ...
+    def __init__(self, cpu: Cpu, max_rows: int, /) -> None: ...
+    def embed(self, table: Matrix, scale: float, first_id: int, output: Buffer, /) -> None: ...
+    def embed_positions(self, table: Matrix, output: Buffer, /) -> None: ...
+    def norm(self, scope: Scope, x: Buffer, norm: Norm, output: Buffer, /) -> None: ...
     def linear(self, scope: Scope, x: Buffer, matrix: Matrix, output: Buffer, /) -> None: ...
-    def attention(
-        self, qkv: Buffer, angles: Buffer, layer: int, heads: int, scale: float, output: Buffer, /
-    ) -> None: ...
+    def add(self, scope: Scope, x: Buffer, y: Buffer, scale: float, output: Buffer, /) -> None: ...
+    def multiply(self, scope: Scope, x: Buffer, y: Buffer, output: Buffer, /) -> None: ...
+    def columns(self, scope: Scope, x: Buffer, first: int, output: Buffer, /) -> None: ...
+    def soft_cap(self, scope: Scope, x: Buffer, cap: float, /) -> None: ...
     def take_rows(self, x: Buffer, output: Buffer, /) -> None: ...
+    def rotary_angles(self, frequencies: _Floats, scale: float, output: Buffer, /) -> None: ...
+    def attention(
+        self, x: Buffer, angles: Buffer | None, spec: AttentionSpec, output: Buffer, /
+    ) -> None: ...
+    def delta_net(self, x: Buffer, spec: DeltaNetSpec, output: Buffer, /) -> None: ...
+    def moe(
+        self, scope: Scope, x: Buffer, scores: Buffer, spec: MoeSpec, output: Buffer, /
+    ) -> None: ...
+    def call(self, scope: Scope, function: Callable[[int], object], /) -> None: ...
     def run(
-        self, sequences: Sequence[tuple[list[int], int, list[int]]], taken_rows: Sequence[int], /
+        self,
+        sequences: Sequence[tuple[list[int], int, list[int], list[int], int]],
+        taken_rows: Sequence[int],
+        /,
     ) -> None: ...
 
 class SamplingRules:

@@ -1,21 +1,24 @@
-"""The CPU back end: its kernels, threads and KV memory, and models compiled for them."""
+"""The CPU back end: its kernels, threads and KV memory, and the model compiled for them."""
 
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends.cpu import _native
+from treadle.backends.cpu.caches import Caches
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
+from treadle.backends.cpu.sampler import sampling_rules
+from treadle.backends.execution import Draw, Drawn, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.config.model_config import LayerCache
 from treadle.errors import ConfigError
+from treadle.messages import TokenizedRequest
+
+if TYPE_CHECKING:
+    from treadle.backends.collectives import Collectives
 
 KERNELS_VARIABLE = "TREADLE_CPU_KERNELS"
-# Larger steps run in slices of these sizes, so working memory is the same for any limits.
-FORWARD_ROWS = 288
-LOGIT_ROWS = 32
-
-Span = tuple[list[int], int, list[int]]  # token ids, the first one's position, the pages
 
 
 def choose_kernels() -> str:
@@ -27,48 +30,67 @@ def choose_kernels() -> str:
     return name
 
 
+class _Head(NamedTuple):
+    program: _native.Program
+    logits: _native.Buffer
+
+
 class CpuBackend:
-    def __init__(self, threads: int, num_pages: int, layers: list[LayerCache]) -> None:
-        self.kernels = choose_kernels()
-        self.cpu = _native.Cpu(self.kernels, threads)
-        self._head_dims = [layer.head_dim for layer in layers]
-        try:
-            self._cache = _native.KvCache(num_pages, [(c.kv_heads, c.head_dim) for c in layers])
-        except MemoryError:
-            raise ConfigError("the KV pool cannot be reserved: lower --max-total-tokens") from None
+    # Larger steps run in slices of these sizes, so working memory is the same for any limits.
+    forward_rows = 288
+    logit_rows = 32
+    free_tokens_per_step = 8
+    runs_ahead = False
 
-    def compile(self, build: Callable[[Packer], Model], quantization: str | None) -> "CpuModel":
-        packer = CpuPacker(self.cpu, quantization)
-        model = build(packer)
-        body, ops = self._start_program(FORWARD_ROWS)
-        hidden = model.forward(ops)
-        head, ops = self._start_program(LOGIT_ROWS)
-        logits = model.logits(ops, ops.take_rows(hidden))
-        return CpuModel(body, head, logits.buffer, packer.total_bytes)
-
-    def _start_program(self, rows: int) -> tuple[_native.Program, Recorder]:
-        program = _native.Program(self.cpu, self._cache, rows)
-        return program, Recorder(program, rows, self._head_dims)
-
-
-class CpuModel:
     def __init__(
         self,
-        body: _native.Program,
-        head: _native.Program,
-        logits: _native.Buffer,
-        weight_bytes: int,
+        layers: list[LayerCache],
+        pools: Pools,
+        threads: int,
+        quantization: str | None = None,
+        collectives: "Collectives | None" = None,
     ) -> None:
-        self._body = body
-        self._head = head
-        self._logits = logits
-        self.weight_bytes = weight_bytes
+        self._kernels = choose_kernels()
+        self._threads = threads
+        self._cpu = _native.Cpu(self._kernels, threads)
+        self._quantization = quantization
+        self._collectives = collectives
+        self._caches = Caches(layers, pools)
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "kernels": self._kernels,
+            "threads": self._threads,
+            "weight_bytes": self._weight_bytes,
+        }
+
+    def load(self, build: Callable[[Packer], Model]) -> None:
+        packer = CpuPacker(self._cpu, self._quantization)
+        model = build(packer)
+        body = Recorder(self._cpu, self.forward_rows, self._caches, self._collectives)
+        hidden, head = model.forward(body), None
+        if hidden is not None:
+            ops = Recorder(self._cpu, self.logit_rows, self._caches, self._collectives)
+            head = _Head(ops.program, model.logits(ops, ops.take_rows(hidden)).buffer)
+        self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
+
+    def rules(self, request: TokenizedRequest) -> _native.SamplingRules:
+        return sampling_rules(request)
+
+    def begin_step(self) -> None:
+        pass
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._caches.copy_state(source, target)
 
     def forward(self, spans: Sequence[Span], wanted_rows: Sequence[int]) -> None:
-        """Run up to `FORWARD_ROWS` tokens, and keep the hidden states of the wanted ones."""
         self._body.run(spans, wanted_rows)
 
-    def logits(self, first: int, count: int) -> _native.Buffer:
-        """The logits of up to `LOGIT_ROWS` of the wanted rows, valid until the next call."""
-        self._head.run((), range(first, first + count))
-        return self._logits
+    def logits(self, first: int, count: int) -> None:
+        assert self._head, "only the last stage has logits"
+        self._head.program.run((), range(first, first + count))
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[Drawn]]:
+        assert self._head, "only the last stage has logits"
+        drawn = _native.sample(self._cpu, self._head.logits, draws)
+        return lambda: drawn

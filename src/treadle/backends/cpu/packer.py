@@ -1,17 +1,18 @@
 """Packing a checkpoint's tensors for the native kernels."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.backends.cpu import _native
-from treadle.backends.interface import StoredTensor
-from treadle.errors import ModelError
+from treadle.backends.cpu._native import DataType, Format
+from treadle.backends.interface import BLOCKS, Activation, Floats, StoredTensor
 
 
-@dataclass(frozen=True)
-class CpuVector:
-    data: bytes
-    format: _native.Format
+class CpuExperts(NamedTuple):
+    gate_ups: list[_native.Matrix]
+    downs: list[_native.Matrix]
 
 
 class CpuPacker:
@@ -24,35 +25,50 @@ class CpuPacker:
     def total_bytes(self) -> int:
         return self._arena.total_bytes
 
-    def vector(self, tensor: StoredTensor) -> CpuVector:
-        data = b"".join(bytes(rows) for _, rows in tensor.slices())
-        return CpuVector(data, _native.Format[tensor.dtype])
+    def vector(self, values: Floats) -> Floats:
+        return values
 
     def matrix(
         self,
         parts: Sequence[StoredTensor],
-        biases: Sequence[StoredTensor] = (),
+        bias: Floats | None = None,
         *,
+        activation: Activation | None = None,
         gated: bool = False,
-        sensitive: bool = False,
+        min_bits: int = 4,
     ) -> _native.Matrix:
-        rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        packed_as = self._format(parts, sensitive)
-        matrix = _native.Matrix(self._cpu, self._arena, rows, columns, packed_as, gated)
-        first_row = 0
-        for index, part in enumerate(parts):
+        spec = _native.MatrixSpec(
+            sum(part.shape[0] for part in parts),
+            parts[0].shape[1],
+            self._format({part.dtype for part in parts}, min_bits),
+            [DataType[part.dtype] for part in parts],
+            _native.Activation[activation or "none"],
+            gated,
+        )
+        matrix, first_row = _native.Matrix(self._cpu, self._arena, spec), 0
+        for part in parts:
             for offset, data in part.slices():
-                matrix.fill(first_row + offset, data, _native.Format[part.dtype])
-            if biases:
-                bias = self.vector(biases[index])
-                matrix.fill_bias(first_row, bias.data, bias.format)
+                matrix.fill(first_row + offset, data, DataType[part.dtype])
             first_row += part.shape[0]
+        if bias is not None:
+            matrix.set_bias(bias)
         return matrix
 
-    def _format(self, parts: Sequence[StoredTensor], sensitive: bool) -> _native.Format:
-        if self._quantization:
-            return _native.Format["int8" if sensitive else self._quantization]
-        dtypes = sorted({part.dtype for part in parts})
-        if len(dtypes) > 1:
-            raise ModelError(f"one layer's projections mix the types {' and '.join(dtypes)}")
-        return _native.Format[dtypes[0]]
+    def experts(
+        self,
+        gates: Sequence[StoredTensor],
+        ups: Sequence[StoredTensor],
+        downs: Sequence[StoredTensor],
+        activation: Activation,
+    ) -> CpuExperts:
+        pairs = zip(gates, ups, strict=True)
+        gate_ups = [self.matrix(pair, activation=activation, gated=True) for pair in pairs]
+        return CpuExperts(gate_ups, [self.matrix([down]) for down in downs])
+
+    def _format(self, dtypes: set[str], min_bits: int) -> Format:
+        """Unless quantization is asked for, one that holds all these types without loss."""
+        if self._quantization and min_bits <= 8:
+            return Format["int8" if min_bits == 8 else self._quantization]
+        if all(BLOCKS[dtype][0] > 1 for dtype in dtypes):
+            return Format.coded
+        return Format[dtypes.pop()] if len(dtypes) == 1 else Format.f32

@@ -1,13 +1,23 @@
 """The CPU's ops. They compute nothing: they record a native program that each step replays."""
 
+from __future__ import annotations
+
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Scope
-from treadle.backends.cpu.packer import CpuVector
-from treadle.backends.interface import Rope
+from treadle.backends.cpu.caches import Caches
+from treadle.backends.cpu.packer import CpuExperts
+from treadle.backends.interface import Attention, DeltaNet, Floats, Norm, Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.backends.collectives import Collectives
 
 
 @dataclass(eq=False)
@@ -21,57 +31,165 @@ class Slot:
     def width(self) -> int:
         return self.buffer.width
 
+    def as_tensor(self) -> Tensor:
+        """A view of the buffer. Only models on several ranks need one, and torch with it."""
+        import torch
+
+        floats = torch.frombuffer(self.buffer.floats(), dtype=torch.float32)
+        return floats.view(-1, self.buffer.stride)[:, : self.width]
+
 
 class Recorder:
-    def __init__(self, program: _native.Program, rows: int, head_dims: list[int]) -> None:
-        self._program = program
+    def __init__(
+        self, cpu: _native.Cpu, rows: int, caches: Caches, collectives: Collectives | None
+    ) -> None:
+        self.program = _native.Program(cpu, rows)
         self._rows = rows
-        self._head_dims = head_dims
+        self._caches = caches
+        self._collectives = collectives
         self._free_buffers: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
         self._angles: dict[Rope, Slot] = {}
 
-    def embed(self, table: _native.Matrix) -> Slot:
-        output = self._new_slot(table.columns, Scope.tokens)
-        self._program.embed(table, output.buffer)
+    def embed(self, table: _native.Matrix, scale: float = 1.0, first_id: int = 0) -> Slot:
+        output = self._new_slot(table.columns)
+        self.program.embed(table, scale, first_id, output.buffer)
         return output
 
-    def norm(
-        self, x: Slot, residual: Slot | None, weight: CpuVector, eps: float
-    ) -> tuple[Slot, Slot]:
-        total = x
-        if residual is not None:
-            total = self._new_slot(x.width, x.scope)
-            self._program.add(x.scope, x.buffer, residual.buffer, total.buffer)
+    def embed_positions(self, table: _native.Matrix) -> Slot:
+        output = self._new_slot(table.columns)
+        self.program.embed_positions(table, output.buffer)
+        return output
+
+    def norm(self, x: Slot, residual: Slot | None, norm: Norm) -> tuple[Slot, Slot]:
+        total = x if residual is None else self.add(x, residual)
         normed = self._new_slot(x.width, x.scope)
-        self._program.rms_norm(
-            x.scope, total.buffer, weight.data, weight.format, eps, normed.buffer
-        )
+        self.program.norm(x.scope, total.buffer, _native_norm(norm), normed.buffer)
         return normed, total
 
     def linear(self, x: Slot, matrix: _native.Matrix) -> Slot:
         output = self._new_slot(matrix.outputs, x.scope)
-        self._program.linear(x.scope, x.buffer, matrix, output.buffer)
+        self.program.linear(x.scope, x.buffer, matrix, output.buffer)
         return output
 
-    def mlp(self, x: Slot, gate_up: _native.Matrix, down: _native.Matrix) -> Slot:
-        return self.linear(self.linear(x, gate_up), down)
-
-    def attention(self, qkv: Slot, layer: int, query_heads: int, rope: Rope, scale: float) -> Slot:
-        if rope not in self._angles:
-            self._angles[rope] = self._new_slot(2 * len(rope.frequencies), Scope.tokens)
-            self._program.rotary_angles(rope.frequencies, rope.scale, self._angles[rope].buffer)
-        output = self._new_slot(query_heads * self._head_dims[layer], Scope.tokens)
-        angles = self._angles[rope].buffer
-        self._program.attention(qkv.buffer, angles, layer, query_heads, scale, output.buffer)
+    def attention(self, x: Slot, layer: int, attention: Attention) -> Slot:
+        cache = self._caches.layers[layer]
+        spec = _native.AttentionSpec(
+            *self._caches.kv(layer),
+            cache.window,
+            cache.kind != "shared",
+            attention.query_heads,
+            attention.scale,
+            attention.query_norm and _native_norm(attention.query_norm),
+            attention.key_norm and _native_norm(attention.key_norm),
+            attention.value_norm and _native_norm(attention.value_norm),
+            attention.gated,
+        )
+        angles = attention.rope and self._angles_of(attention.rope).buffer
+        output = self._new_slot(attention.query_heads * cache.head_dim)
+        self.program.attention(x.buffer, angles, spec, output.buffer)
         return output
+
+    def delta_net(self, x: Slot, layer: int, delta_net: DeltaNet) -> Slot:
+        cache = self._caches.layers[layer]
+        spec = _native.DeltaNetSpec(
+            *self._caches.state(layer),
+            delta_net.conv,
+            delta_net.decay_rate,
+            delta_net.decay_bias,
+            _native_norm(delta_net.norm),
+        )
+        output = self._new_slot(cache.value_heads * cache.value_dim)
+        self.program.delta_net(x.buffer, spec, output.buffer)
+        return output
+
+    def moe(
+        self,
+        x: Slot,
+        scores: Slot,
+        experts: CpuExperts,
+        top_k: int,
+        normalize: bool,
+        expert_scales: Floats | None = None,
+    ) -> Slot:
+        spec = _native.MoeSpec(*experts, top_k, normalize, expert_scales or ())
+        output = self._new_slot(x.width, x.scope)
+        self.program.moe(x.scope, x.buffer, scores.buffer, spec, output.buffer)
+        return output
+
+    def add(self, x: Slot, y: Slot, scale: float = 1.0) -> Slot:
+        output = self._new_slot(x.width, x.scope)
+        self.program.add(x.scope, x.buffer, y.buffer, scale, output.buffer)
+        return output
+
+    def multiply(self, x: Slot, y: Slot) -> Slot:
+        output = self._new_slot(x.width, x.scope)
+        self.program.multiply(x.scope, x.buffer, y.buffer, output.buffer)
+        return output
+
+    def columns(self, x: Slot, first: int, count: int) -> Slot:
+        output = self._new_slot(count, x.scope)
+        self.program.columns(x.scope, x.buffer, first, output.buffer)
+        return output
+
+    def soft_cap(self, x: Slot, cap: float) -> Slot:
+        self.program.soft_cap(x.scope, x.buffer, cap)
+        return x
 
     def take_rows(self, x: Slot) -> Slot:
         output = self._new_slot(x.width, Scope.taken)
-        self._program.take_rows(x.buffer, output.buffer)
+        self.program.take_rows(x.buffer, output.buffer)
         return output
 
-    def _new_slot(self, width: int, scope: Scope) -> Slot:
+    def all_reduce(self, x: Slot) -> Slot:
+        if collectives := self._collectives:
+            values = x.as_tensor()
+
+            def reduce(rows: int) -> None:
+                total = values[:rows].contiguous()
+                collectives.all_reduce(total)
+                values[:rows] = total
+
+            self.program.call(x.scope, reduce)
+        return x
+
+    def gather(self, x: Slot, widths: Sequence[int]) -> Slot:
+        collectives = self._collectives
+        if collectives is None or len(widths) == 1:
+            return x
+        output = self._new_slot(sum(widths), x.scope)
+        own, whole = x.as_tensor(), output.as_tensor()
+        self.program.call(
+            x.scope,
+            lambda rows: whole[:rows].copy_(collectives.gather(own[:rows].contiguous(), widths)),
+        )
+        return output
+
+    def receive(self, width: int) -> Slot:
+        collectives, output = self._collectives, self._new_slot(width)
+        assert collectives, "a single rank has no stages"
+        values = output.as_tensor()
+        self.program.call(
+            Scope.tokens, lambda rows: values[:rows].copy_(collectives.receive(rows, width))
+        )
+        return output
+
+    def send(self, x: Slot) -> None:
+        collectives, values = self._collectives, x.as_tensor()
+        assert collectives, "a single rank has no stages"
+        self.program.call(x.scope, lambda rows: collectives.send(values[:rows].contiguous()))
+
+    def _angles_of(self, rope: Rope) -> Slot:
+        if rope not in self._angles:
+            self._angles[rope] = self._new_slot(2 * len(rope.frequencies))
+            self.program.rotary_angles(rope.frequencies, rope.scale, self._angles[rope].buffer)
+        return self._angles[rope]
+
+    def _new_slot(self, width: int, scope: Scope = Scope.tokens) -> Slot:
         free = self._free_buffers[width]
         slot = Slot(free.pop() if free else _native.Buffer(self._rows, width), scope)
         weakref.finalize(slot, free.append, slot.buffer)
         return slot
+
+
+def _native_norm(norm: Norm) -> _native.Norm:
+    return _native.Norm(norm.weight, norm.eps, norm.bias or ())

@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <cmath>
+
+#include "ops/ops.h"
+
+namespace treadle::ops {
+namespace {
+
+void prepare_heads(const Kernels& kernels, float* heads, int count, int head_dim,
+                   const std::optional<Norm>& norm, const float* angles, int pairs) {
+    for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
+        if (norm) norm->apply(kernels, head, head);
+        if (pairs) kernels.rotate_head(head, angles, angles + pairs, pairs);
+    }
+}
+
+void write_cache(const Kernels& kernels, const AttentionLayer& layer, const Row& row, const float* keys) {
+    const KvCache::Layer& shape = layer.shape;
+    const int page = layer.pages(row)[row.position / kPageSize];
+    for (int head = 0; head < shape.heads; head++, keys += shape.head_dim) {
+        kernels.store_head(keys, keys + shape.heads * shape.head_dim, shape.head_dim,
+                           row.position % kPageSize, layer.cache.keys(shape, head, page),
+                           layer.cache.values(shape, head, page));
+    }
+}
+
+void check_spec(const AttentionSpec& spec, const KvCache::Layer& shape) {
+    check(spec.query_heads >= 1 && spec.query_heads <= 4096 && spec.query_heads % shape.heads == 0,
+          "the query heads must be a multiple of the KV heads");
+    check(spec.scale > 0 && spec.window >= 0, "the attention's scale or window is out of range");
+    for (const auto* norm : {&spec.query_norm, &spec.key_norm, &spec.value_norm}) {
+        if (*norm) (*norm)->check_width(shape.head_dim);
+    }
+}
+
+}  // namespace
+
+void rotary_angles(Program& program, std::vector<float> frequencies, float scale, BufferRef output) {
+    const int pairs = frequencies.size();
+    program.check_buffer(output, 2 * pairs);
+    program.add_row_op(Scope::tokens, [=, &program](int row) {
+        for (int i = 0; i < pairs; i++) {
+            const float angle = program.rows[row].position * frequencies[i];
+            output->row(row)[i] = std::cos(angle) * scale;
+            output->row(row)[pairs + i] = std::sin(angle) * scale;
+        }
+    });
+}
+
+void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec, BufferRef output) {
+    const KvCache::Layer& shape = spec.cache->layer(spec.layer);
+    check_spec(spec, shape);
+    const int head_dim = shape.head_dim, pairs = angles ? angles->width / 2 : 0;
+    const int queries = spec.query_heads * head_dim, keys = spec.writes ? shape.heads * head_dim : 0;
+    check(2 * pairs <= head_dim, "the angles are wider than a head");
+    if (angles) program.check_buffer(angles, 2 * pairs);
+    check(input != output, "attention cannot overwrite its input");
+    program.check_buffer(input, queries * (1 + spec.gated) + 2 * keys);
+    program.check_buffer(output, queries);
+    int& page_limit = spec.window ? program.limits.window_pages : program.limits.pages;
+    check(page_limit == 0 || page_limit == spec.cache->pages(), "layers of one kind share a pool");
+    page_limit = spec.cache->pages();
+    program.limits.window = std::max(program.limits.window, spec.window);
+
+    // The row op's copies of `spec` and the buffers keep alive all that this refers to.
+    const AttentionLayer layer = {*spec.cache, shape, spec.window, spec.query_heads, spec.scale, *input, *output};
+    const Kernels& kernels = program.kernels;
+    program.add_row_op(Scope::tokens, [=, &program, &kernels](int row) {
+        float* heads = input->row(row);
+        const float* turns = angles ? angles->row(row) : nullptr;
+        prepare_heads(kernels, heads, spec.query_heads, head_dim, spec.query_norm, turns, pairs);
+        if (!spec.writes) return;
+        const int count = layer.shape.heads;
+        prepare_heads(kernels, heads + queries, count, head_dim, spec.key_norm, turns, pairs);
+        prepare_heads(kernels, heads + queries + keys, count, head_dim, spec.value_norm, nullptr, 0);
+        write_cache(kernels, layer, program.rows[row], heads + queries);
+    });
+    program.add_batch_op(Scope::tokens, [layer, output, &program](int) {
+        program.attention.run(layer, program.rows);
+    });
+    if (!spec.gated) return;
+    program.add_row_op(Scope::tokens, [=, &kernels](int row) {
+        const float* gates = input->row(row) + queries + 2 * keys;
+        kernels.gate(output->row(row), gates, Activation::sigmoid, queries, output->row(row));
+    });
+}
+
+}  // namespace treadle::ops

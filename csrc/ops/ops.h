@@ -1,0 +1,71 @@
+// Each function checks an op's shapes and records it in a program.
+// treadle/backends/interface.py defines what the ops compute.
+#pragma once
+
+#include <optional>
+
+#include "runtime/program.h"
+
+namespace treadle::ops {
+
+using MatrixRef = std::shared_ptr<Matrix>;
+
+struct Norm {
+    std::vector<float> weight;
+    float eps;
+    std::vector<float> bias;  // empty for an RMS norm
+
+    void check_width(int width) const {
+        check(weight.size() == size_t(width) && (bias.empty() || bias.size() == weight.size()),
+              "a norm has the wrong width");
+    }
+
+    void apply(const Kernels& kernels, const float* input, float* output) const {
+        kernels.normalize(input, weight.data(), bias.empty() ? nullptr : bias.data(), eps,
+                          weight.size(), output);
+    }
+};
+
+struct AttentionSpec {
+    std::shared_ptr<KvCache> cache;
+    int layer;
+    int window;   // 0 is none. A window layer takes the sequences' `window_pages`.
+    bool writes;  // if not, the input has no keys and values
+    int query_heads;
+    float scale;
+    std::optional<Norm> query_norm, key_norm, value_norm;
+    bool gated;
+};
+
+struct DeltaNetSpec {
+    std::shared_ptr<StateCache> cache;
+    int layer;
+    std::vector<float> conv, decay_rate, decay_bias;
+    Norm norm;
+};
+
+struct MoeSpec {
+    std::vector<MatrixRef> gate_ups, downs;
+    int top_k;
+    bool normalize;
+    std::vector<float> expert_scales;  // or empty
+};
+
+void embed(Program& program, MatrixRef table, float scale, int first_id, BufferRef output);
+void embed_positions(Program& program, MatrixRef table, BufferRef output);
+void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef output);
+void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output);
+void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale, BufferRef output);
+void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, BufferRef output);
+void columns(Program& program, Scope scope, BufferRef input, int first, BufferRef output);
+void soft_cap(Program& program, Scope scope, BufferRef values, float cap);
+void take_rows(Program& program, BufferRef input, BufferRef output);
+
+// A row gets the cosines, then the sines, of its position times each frequency.
+void rotary_angles(Program& program, std::vector<float> frequencies, float scale, BufferRef output);
+// `angles` may be null.
+void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec, BufferRef output);
+void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef output);
+void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec, BufferRef output);
+
+}  // namespace treadle::ops

@@ -1,0 +1,106 @@
+// The ops that need no cache.
+#include <algorithm>
+
+#include "ops/ops.h"
+
+namespace treadle::ops {
+
+static void check_table(const Program& program, const Matrix& table, const BufferRef& output) {
+    check(&table.cpu() == program.cpu.get(), "the table was packed for other kernels");
+    program.check_buffer(output, table.spec().columns);
+}
+
+static void scale_row(const float* input, float scale, int width, float* output) {
+    for (int i = 0; i < width; i++) output[i] = input[i] * scale;
+}
+
+void embed(Program& program, MatrixRef table, float scale, int first_id, BufferRef output) {
+    check_table(program, *table, output);
+    check(first_id >= 0, "the first id is negative");
+    program.add_row_op(Scope::tokens, [=, &program](int row) {
+        const int index = program.rows[row].token_id - first_id;
+        float* values = output->row(row);
+        if (index < 0 || index >= table->spec().rows) return void(std::fill_n(values, output->width, 0));
+        table->read_row(index, values);
+        scale_row(values, scale, output->width, values);
+    });
+}
+
+void embed_positions(Program& program, MatrixRef table, BufferRef output) {
+    check_table(program, *table, output);
+    program.limits.positions = std::min(program.limits.positions, table->spec().rows);
+    program.add_row_op(Scope::tokens, [=, &program](int row) {
+        table->read_row(program.rows[row].position, output->row(row));
+    });
+}
+
+void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef output) {
+    norm.check_width(input->width);
+    for (const BufferRef& buffer : {input, output}) program.check_buffer(buffer, input->width);
+    program.add_row_op(scope, [=, &program](int row) {
+        norm.apply(program.kernels, input->row(row), output->row(row));
+    });
+}
+
+void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output) {
+    check(input != output, "a product cannot overwrite its input");
+    program.check_buffer(input, matrix->spec().columns);
+    program.check_buffer(output, matrix->outputs());
+    Multiplier& multiplier = program.multiplier;
+    multiplier.reserve(*matrix, program.max_rows);
+    if (matrix->input_groups()) {
+        program.add_row_op(scope, [=, &multiplier](int row) {
+            multiplier.quantize(*matrix, input->row(row), row);
+        });
+    }
+    program.add_batch_op(scope, [=, &multiplier](int rows) {
+        const Product product = multiplier.product(*matrix, *input, {0, rows}, *output);
+        multiplier.multiply(&product, 1, matrix->panel_count());
+    });
+}
+
+void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale, BufferRef output) {
+    for (const BufferRef& buffer : {left, right, output}) program.check_buffer(buffer, left->width);
+    program.add_row_op(scope, [=, &program](int row) {
+        program.kernels.blend(left->row(row), scale, right->row(row), scale, left->width, output->row(row));
+    });
+}
+
+void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, BufferRef output) {
+    const int width = left->width;
+    for (const BufferRef& buffer : {left, output}) program.check_buffer(buffer, width);
+    program.check_buffer(right, right->width == 1 ? 1 : width);
+    program.add_row_op(scope, [=, &program](int row) {
+        if (right->width == 1) return scale_row(left->row(row), *right->row(row), width, output->row(row));
+        program.kernels.gate(left->row(row), right->row(row), Activation::none, width, output->row(row));
+    });
+}
+
+void columns(Program& program, Scope scope, BufferRef input, int first, BufferRef output) {
+    check(input != output && first >= 0 && first <= input->width - output->width,
+          "the columns are outside the input");
+    for (const BufferRef& buffer : {input, output}) program.check_buffer(buffer, buffer->width);
+    program.add_row_op(scope, [=](int row) {
+        std::copy_n(input->row(row) + first, output->width, output->row(row));
+    });
+}
+
+void soft_cap(Program& program, Scope scope, BufferRef values, float cap) {
+    program.check_buffer(values, values->width);
+    program.add_row_op(scope, [=, &program](int row) {
+        program.kernels.soft_cap(values->row(row), cap, values->width);
+    });
+}
+
+void take_rows(Program& program, BufferRef input, BufferRef output) {
+    check(input != output, "rows cannot be taken in place");
+    program.check_buffer(output, input->width);
+    program.limits.taken_row = std::min(program.limits.taken_row, input->rows);
+    program.add_batch_op(Scope::taken, [=, &program](int rows) {
+        for (int row = 0; row < rows; row++) {
+            std::copy_n(input->row(program.taken_rows[row]), input->width, output->row(row));
+        }
+    });
+}
+
+}  // namespace treadle::ops

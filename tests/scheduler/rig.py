@@ -73,9 +73,10 @@ class Reply:
 class Rig:
     def __init__(self, pages=256, runner=None, scheduler_class=Scheduler, **flags):
         tokens = pages * PAGE_SIZE
-        flags = {"context_length": tokens, "max_running_requests": 32, **flags}
-        self.args = ServerArgs("first", max_total_tokens=tokens, **flags)
         self.runner = runner or FakeRunner(pages)
+        pools = getattr(self.runner, "pool_flags", {})
+        flags = {"context_length": tokens, "max_running_requests": 32, **pools, **flags}
+        self.args = ServerArgs("first", max_total_tokens=tokens, **flags)
         name = f"inproc://rig-{next(_numbers)}"
         ports = PortArgs("", f"{name}-in", f"{name}-out", "")
         self._receiver = Receiver(ports.detokenizer_ipc_name, ToDetokenizer)

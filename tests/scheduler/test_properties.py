@@ -17,6 +17,8 @@ from treadle.messages import (
     Pause,
     UpdateWeights,
 )
+from treadle.scheduler.hybrid_cache import HybridCache
+from treadle.scheduler.radix_cache import pages_for
 
 
 class Traffic:
@@ -25,16 +27,28 @@ class Traffic:
         pages = rng.choice([2, 3, 5, 8, 12, 24])
         budget = rng.choice([1, 2, 5, 17, 64, 1000])
         policy = rng.choice(["fcfs", "lpm"])
+        window, slots = rng.choice([0, 0, 1, 16, 17, 40]), rng.choice([0, 0, 0, 0, 1, 2, 3, 6, 20])
+        fewest = min(pages, pages_for(window - 1) + 1)
+        runner = FakeRunner(
+            pages,
+            repetitive,
+            rng.choice([1, 1, 2, 3]),
+            rng.choice([4, 32]),
+            runs_ahead=rng.random() < 0.25,
+            window=window,
+            window_pages=window and fewest + rng.choice([0, 1, 3, 12]),
+            state_slots=slots,
+        )
         self.rig = Rig(
             pages,
-            FakeRunner(pages, repetitive, rng.choice([1, 1, 2, 3]), rng.choice([4, 32])),
+            runner,
             max_tokens=budget,
             max_running_requests=min(budget, rng.choice([2, 4, 16])),
             max_queued_requests=rng.choice([None, None, 6]),
             chunked_prefill_size=rng.choice([3, 16, 40, 256]),
             schedule_policy=policy,
             disable_radix_cache=policy == "fcfs" and rng.random() < 0.25,
-            speculative_algorithm=rng.choice([None, "NGRAM"]),
+            speculative_algorithm=None if slots else rng.choice([None, "NGRAM"]),
         )
         self.context = pages * PAGE_SIZE
         self.stems = [self.tokens(self.context) for _ in range(2)]
@@ -119,11 +133,32 @@ def check_pages(scheduler):
     for node in nodes:
         nodes += node.children.values()
     private = [page for sequence in running for page in sequence.pages[sequence.node.depth :]]
-    free = cache.pool._returned + list(range(cache.pool._first_unused, cache.pool.size))
-    assert sorted([node.page for node in nodes] + private + free) == list(range(cache.pool.size))
+    check_partition(cache.pool, [node.page for node in nodes], private)
     holders = Counter(page for s in running for page in s.pages[: s.node.depth])
     assert all(node.locks == holders[node.page] for node in nodes)
     assert set(cache._evictable) == {node for node in nodes if not node.locks}
+    if isinstance(cache, HybridCache):
+        check_side_pool(
+            cache.windows, nodes, [p for s in running for p in s.window_pages if p >= 0]
+        )
+        check_side_pool(cache.states, nodes, [slot for s in running for slot in s.slots])
+        for sequence in running:
+            passed = max(0, sequence.computed // PAGE_SIZE - cache.windows.span)
+            assert set(sequence.window_pages[:passed]) <= {-1}
+        assert len(cache._points._prefixes) == len(running) + len(scheduler._queue)
+
+
+def check_side_pool(side, nodes, held):
+    assert side._locks == Counter(held)
+    assert side._nodes == {item: node for node, item in side._items.items()}
+    assert set(side._items) <= set(nodes) and side._kept <= set(side._nodes)
+    assert sorted([*side._passed, *side._recent]) == sorted(set(side._nodes) - set(held))
+    check_partition(side._pool, list(side._nodes), list(set(held) - set(side._nodes)))
+
+
+def check_partition(pool, cached, private):
+    free = pool._returned + list(range(pool._first_unused, pool.size))
+    assert sorted(cached + private + free) == list(range(pool.size))
 
 
 def check_reply(sent, reply):
@@ -154,10 +189,10 @@ def check_budgets(traffic):
         assert sum(max(0, tokens) for tokens in in_prompts) <= args.chunked_prefill_size
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize("first_seed", range(0, 300, 100))
 def test_random_traffic(first_seed):
     seen = Counter()
-    for seed in range(first_seed, first_seed + 50):
+    for seed in range(first_seed, first_seed + 100):
         print("seed", seed)
         traffic = Traffic(seed)
         rig = traffic.rig
@@ -174,9 +209,11 @@ def test_random_traffic(first_seed):
             reply = rig[key]
             check_reply(sent, reply)
             seen[reply.finish.type, reply.finish.status] += 1
-            seen["cached"] += reply.cached_tokens
+            seen["cached", bool(rig.runner.window_memory), bool(rig.runner.states)] += (
+                reply.cached_tokens
+            )
             if stats := reply.stats:
                 seen["preempted while scored"] += stats.retractions and len(reply.prompt_logprobs)
                 seen["accepted"] += stats.accepted_tokens
                 seen["rejected"] += stats.drafted_tokens - stats.accepted_tokens
-    assert len(seen) == 9 and all(seen.values()), seen
+    assert len(seen) == 12 and all(seen.values()), seen

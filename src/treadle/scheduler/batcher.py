@@ -23,18 +23,12 @@ class Step:
     decodes: int = 0  # the first chunks; the others are parts of prompts
     prompt_tokens: int = 0
 
-    def add(self, sequence: Sequence, tokens: int) -> None:
-        sequence.in_flight = True
-        start = sequence.computed
-        request, token_ids, pages = sequence.request, sequence.token_ids, sequence.pages
-        self.sequences.append(sequence)
-        self.chunks.append(
-            Chunk(request, token_ids, start, start + tokens, pages, [], sequence.score_from)
-        )
-
 
 class Batcher:
-    """Plans steps. A sequence is in at most one unfinished step, and is left alone meanwhile."""
+    """Plans steps. A sequence's next chunk starts where its last ends, finished or not.
+
+    While it is in an unfinished step, it is neither preempted nor moved on by the cache.
+    """
 
     def __init__(self, limits: Limits, cache: RadixCache, queue: WaitingQueue) -> None:
         self.running: dict[Sequence, None] = {}  # in the order of admission
@@ -47,6 +41,7 @@ class Batcher:
         self._odd_step = False
 
     def enqueue(self, sequence: Sequence) -> None:
+        self._cache.expect(sequence)
         self._queue.add(sequence)
         self._stalled = False
 
@@ -68,11 +63,14 @@ class Batcher:
     def plan(self) -> Step:
         """Spend the budget: a token for each decoding request, then prompts, then drafts."""
         step, limits = Step(), self.limits
+        if limits.runs_ahead and self._needs_results():
+            return step
+        prompts = self._prompts_to_compute() if self._prefilling else []
         for sequence in self._decoders():
-            step.add(sequence, 1)
+            self._add(step, sequence, sequence.planned + 1)
         step.decodes = len(step.chunks)
-        if self._prefilling:
-            self._add_prompts(step, min(limits.prompt_tokens, limits.tokens - step.decodes))
+        if prompts := [sequence for sequence in prompts if sequence in self.running]:
+            self._add_prompts(step, prompts)
         if limits.draft_tokens:
             self._add_drafts(step, limits.free_tokens - step.decodes - step.prompt_tokens)
         return step
@@ -81,8 +79,10 @@ class Batcher:
         """Take in one chunk's result. Return why the sequence ends, if it does."""
         length = len(sequence.token_ids)
         finish = sequence.advance(chunk.end, result)
-        if sequence.computed // PAGE_SIZE > sequence.node.depth:
-            self._cache.publish(sequence)
+        if result.error is None:
+            self._cache.publish(sequence, chunk)
+        if chunk.save_to >= 0:
+            self._stalled = False  # the slot has become evictable
         if sequence in self._prefilling:
             self._stalled = False
             if result.token_ids:
@@ -136,43 +136,69 @@ class Batcher:
 
     def _fits(self, sequence: Sequence) -> bool:
         """Optimistic: room for the tokens it has, and one more page for each running request."""
-        return self._cache.pages_to_start(sequence) + len(self.running) <= self._cache.available
+        return self._cache.fits(sequence, len(self.running))
 
     def _start(self, sequence: Sequence) -> None:
         self._queue.take(sequence)
         self.starts += 1
-        self._cache.reuse(sequence)
-        has_pages = self._cache.grow(sequence, len(sequence.token_ids))
-        assert has_pages, "a request started that does not fit"
+        self._cache.start(sequence)
         self.running[sequence] = self._prefilling[sequence] = None
         sequence.stats.started_at = sequence.stats.started_at or time.time()
 
+    def _add(self, step: Step, sequence: Sequence, end: int) -> None:
+        request, token_ids, pages = sequence.request, sequence.token_ids, sequence.pages
+        chunk = Chunk(request, token_ids, sequence.planned, end, pages, [], sequence.score_from)
+        self._cache.equip(sequence, chunk)
+        sequence.planned = end
+        sequence.in_flight += 1
+        step.sequences.append(sequence)
+        step.chunks.append(chunk)
+
+    def _needs_results(self) -> bool:
+        """Whether a step is in flight whose tokens the next one's drafts or masks depend on."""
+        return any(s.in_flight for s in self.running) and bool(
+            self.limits.draft_tokens or any(s.request.sampling.grammar for s in self.running)
+        )
+
     def _decoders(self) -> list[Sequence]:
         """The sequences that decode in this step, each with room for its token."""
-        ready = [s for s in self.running if not s.in_flight and s not in self._prefilling]
-        full = [s for s in ready if s.computed == len(s.pages) * PAGE_SIZE]
+        ahead, stages = self.limits.runs_ahead, self.limits.stages
+        ready = [
+            s
+            for s in self.running
+            if (
+                ahead and s.planned == len(s.token_ids) < s.max_length - 1 and not s.ended
+                if s.in_flight
+                else s not in self._prefilling
+            )
+        ]
+        full = [s for s in ready if s.planned == len(s.pages) * PAGE_SIZE]
         for sequence in full:
             self._find_page(sequence)
-        return [s for s in ready if s.computed < len(s.pages) * PAGE_SIZE] if full else ready
+        if full:
+            ready = [s for s in ready if s.planned < len(s.pages) * PAGE_SIZE]
+        if stages > 1:  # leave the others for the next steps, so that every stage has work
+            del ready[-(-(len(self.running) - len(self._prefilling)) // stages) :]
+        return ready
 
     def _find_page(self, sequence: Sequence) -> None:
-        while sequence in self.running and not self._cache.grow(sequence, sequence.computed + 1):
+        while sequence in self.running and not self._cache.grow(sequence, sequence.planned + 1):
             victim = min(reversed(self.running), key=_claim_to_stay)
-            if victim.in_flight:
-                return  # its pages are being written: try again when that step is over
+            if sequence.in_flight or victim.in_flight:
+                return  # try again when that step is over
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
+        self._cache.expect(sequence)
         self._queue.add_preempted(sequence)
         sequence.stats.retractions += 1
         self.retractions += 1
 
-    def _add_prompts(self, step: Step, budget: int) -> None:
+    def _add_prompts(self, step: Step, prompts: list[Sequence]) -> None:
         """Half of the budget is kept for the oldest prompt. The rest goes to the most urgent."""
-        prompts = self._prompts_to_compute()
-        if not prompts:
-            return
+        budget = min(self.limits.prompt_tokens, self.limits.tokens - step.decodes)
+        self._stalled = False  # the backlog shrinks
         self._odd_step = not self._odd_step  # so that even a budget of one token is shared
         oldest = prompts[0]
         kept = min(oldest.remaining, (budget + self._odd_step) // 2)
@@ -180,8 +206,9 @@ class Batcher:
         for sequence in sorted(prompts, key=_urgency):
             if sequence is oldest:
                 budget += kept
-            if tokens := min(sequence.remaining, budget):
-                step.add(sequence, tokens)
+            end = self._cache.chunk_end(sequence, min(sequence.remaining, budget))
+            if (tokens := end - sequence.planned) and self._cache.grow(sequence, end):
+                self._add(step, sequence, end)
                 step.prompt_tokens += tokens
                 budget -= tokens
 
@@ -192,8 +219,11 @@ class Batcher:
             if not sequence.in_flight:
                 self._cache.reuse(sequence)
             page = self._cache.next_page(sequence)
-            leaders[page] = min(leaders.get(page, sequence), sequence, key=_urgency)
-        return [sequence for sequence in leaders.values() if not sequence.in_flight]
+            leaders[page] = min(leaders.get(page, sequence), sequence, key=_claim_to_lead)
+        prompts = [s for s in leaders.values() if s.remaining and not s.ended]
+        for sequence in prompts:
+            self._find_page(sequence)  # window pages are taken as a prompt goes on
+        return prompts
 
     def _add_drafts(self, step: Step, spare: int) -> None:
         for index in range(step.decodes):
@@ -212,9 +242,13 @@ class Batcher:
                 spare -= len(draft)
 
 
-def _urgency(sequence: Sequence) -> tuple[bool, int, int]:
-    """Lower is more urgent: a prompt that is being computed, then by priority, then the shorter."""
-    return not sequence.in_flight, -sequence.request.priority, sequence.remaining
+def _urgency(sequence: Sequence) -> tuple[int, int]:
+    """Lower is more urgent: by priority, then the shorter."""
+    return -sequence.request.priority, sequence.remaining
+
+
+def _claim_to_lead(sequence: Sequence) -> tuple[bool, int, int]:
+    return not sequence.in_flight, *_urgency(sequence)
 
 
 def _claim_to_stay(sequence: Sequence) -> tuple[bool, int]:

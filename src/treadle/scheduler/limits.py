@@ -16,6 +16,8 @@ class Limits:
     prompt_tokens: int
     free_tokens: int  # drafts fill a step up to this size only
     draft_tokens: int  # per request; 0 is no speculation
+    stages: int  # the steps in flight that work at once
+    runs_ahead: bool
 
     @classmethod
     def of(cls, args: ServerArgs, runner: Runner) -> Self:
@@ -27,6 +29,8 @@ class Limits:
             prompt_tokens=min(args.chunked_prefill_size, args.max_tokens),
             free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
+            stages=1 if runner.runs_ahead else runner.max_steps_in_flight,
+            runs_ahead=runner.runs_ahead,
         )
 
     def check_prompt(self, length: int) -> None:

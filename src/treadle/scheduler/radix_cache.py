@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from treadle.config.model_config import PAGE_SIZE
+from treadle.runner.interface import Chunk
 from treadle.scheduler.page_pool import PagePool
 from treadle.scheduler.sequence import Sequence
 
@@ -26,6 +27,14 @@ class Node:
         self.locks = 0
         self.evicted = False
 
+    def path_from(self, depth: int) -> list["Node"]:
+        """The nodes below that depth, down to this one."""
+        path, node = [], self
+        while node.depth > depth:
+            path.append(node)
+            node = node.parent
+        return path[::-1]
+
 
 class RadixCache:
     """A page is free, private to one sequence, or in the tree: locked, or else evictable."""
@@ -42,16 +51,28 @@ class RadixCache:
     def available(self) -> int:
         return self.pool.free + len(self._evictable)
 
+    def census(self) -> dict[str, tuple[int, int]]:
+        """For each pool, how many of its items are free or evictable, and how many there are."""
+        return {"KV pages": (self.available, self.pool.size)}
+
+    def expect(self, sequence: Sequence) -> None:
+        """Take note of a sequence that starts to wait."""
+
     def uncached_tokens(self, sequence: Sequence) -> int:
         """What a waiting sequence would have to compute if it started now."""
-        return len(sequence.token_ids) - self._match(sequence).depth * PAGE_SIZE
+        return len(sequence.token_ids) - self._resume_point(sequence).depth * PAGE_SIZE
 
-    def pages_to_start(self, sequence: Sequence) -> int:
-        """By how much `available` would fall if a waiting sequence started now."""
-        node = self._match(sequence)
+    def fits(self, sequence: Sequence, spare_pages: int) -> bool:
+        """Whether a waiting sequence could start now and leave that many pages."""
+        node = self._resume_point(sequence)
         while node.depth and not node.locks:
             node = node.parent
-        return pages_for(len(sequence.token_ids)) - node.depth
+        return pages_for(len(sequence.token_ids)) - node.depth + spare_pages <= self.available
+
+    def start(self, sequence: Sequence) -> None:
+        """Give a sequence that fits its cached prefix, and pages for the rest of its tokens."""
+        self.reuse(sequence)
+        self._add_pages(sequence, pages_for(len(sequence.token_ids)) - len(sequence.pages))
 
     def next_page(self, sequence: Sequence) -> Hashable:
         """A name for the page that it computes next, equal for sequences that could share it."""
@@ -63,26 +84,29 @@ class RadixCache:
     def reuse(self, sequence: Sequence) -> None:
         """Move the sequence past the pages that are in the tree by now."""
         counted = max(sequence.computed, sequence.computed_before)
-        while child := self._reusable_child(sequence.node, sequence):
-            self._lock(child, sequence)
-            sequence.computed = child.depth * PAGE_SIZE
+        if (node := self._resume_point(sequence)).depth > sequence.node.depth:
+            self._jump(sequence, node)
         hits = max(0, min(sequence.computed, sequence.prompt_length) - counted)
         sequence.cached_tokens += hits
         self.hit_tokens += hits
+
+    def chunk_end(self, sequence: Sequence, tokens: int) -> int:
+        """Where the prompt's next chunk, of at most this many tokens, should end."""
+        return sequence.planned + tokens
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give the sequence pages for `tokens` positions, or none if there are too few."""
         missing = pages_for(tokens) - len(sequence.pages)
         if missing > self.available:
             return False
-        for _ in range(missing):
-            if not self.pool.free:
-                self._evict()
-            sequence.pages.append(self.pool.take())
+        self._add_pages(sequence, missing)
         return True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Put the pages that the sequence has filled into the tree."""
+    def equip(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Give a chunk what it needs besides its pages."""
+
+    def publish(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Put what the chunk has completed into the tree."""
         while self._enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
             node = sequence.node
             key = _key(sequence, node.depth)
@@ -101,12 +125,22 @@ class RadixCache:
                 self._evictable[node] = None
             node = node.parent
         sequence.computed_before = max(sequence.computed_before, sequence.computed)
-        sequence.node, sequence.pages, sequence.computed = self.root, [], 0
+        sequence.node, sequence.pages = self.root, []
+        sequence.computed = sequence.planned = 0
 
     def flush(self) -> None:
         """Drop every page that is not locked."""
         while self._evictable:
             self._evict()
+
+    def _resume_point(self, sequence: Sequence) -> Node:
+        """The end of the longest prefix that the sequence need not compute."""
+        return self._match(sequence)
+
+    def _jump(self, sequence: Sequence, node: Node) -> None:
+        for child in node.path_from(sequence.node.depth):
+            self._lock(child, sequence)
+        sequence.computed = sequence.planned = node.depth * PAGE_SIZE
 
     def _match(self, sequence: Sequence) -> Node:
         """The longest cached prefix. Asking again costs only what has changed since."""
@@ -136,11 +170,18 @@ class RadixCache:
             self.pool.put_back(sequence.pages[index])
             sequence.pages[index] = child.page
 
-    def _evict(self) -> None:
+    def _add_pages(self, sequence: Sequence, count: int) -> None:
+        for _ in range(count):
+            if not self.pool.free:
+                self._evict()
+            sequence.pages.append(self.pool.take())
+
+    def _evict(self) -> Node:
         node, _ = self._evictable.popitem(last=False)
         del node.parent.children[node.key]
         node.evicted = True
         self.pool.put_back(node.page)
+        return node
 
 
 def _key(sequence: Sequence, index: int) -> Hashable:

@@ -27,9 +27,9 @@ from treadle.messages import (
 )
 from treadle.runner.interface import ChunkResult, Runner
 from treadle.scheduler.batcher import Batcher, Step
+from treadle.scheduler.hybrid_cache import make_cache
 from treadle.scheduler.limits import Limits
 from treadle.scheduler.outbox import Outbox
-from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.waiting_queue import WaitingQueue
@@ -55,7 +55,7 @@ class Scheduler:
         self.ranks = ranks
         self._runner = runner or _load_runner(server_args)
         self._limits = Limits.of(server_args, self._runner)
-        self._cache = RadixCache(server_args.num_pages, enabled=not server_args.disable_radix_cache)
+        self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
         self._batcher = Batcher(self._limits, self._cache, self._queue)
         self._stats = Stats(
@@ -92,11 +92,11 @@ class Scheduler:
 
     def self_check_during_idle(self) -> None:
         """Called whenever no request is open. Raises if a page or a slot has been lost."""
-        cache, requests = self._cache, len(self._batcher.running) + len(self._queue)
-        if cache.available != cache.pool.size or requests:
+        requests, pools = len(self._batcher.running) + len(self._queue), self._cache.census()
+        if requests or any(available != size for available, size in pools.values()):
+            counts = ", ".join(f"{n} of its {size} {name}" for name, (n, size) in pools.items())
             raise EngineError(
-                f"the idle scheduler holds {requests} requests, and {cache.available} of its "
-                f"{cache.pool.size} KV pages are free or evictable"
+                f"the idle scheduler holds {requests} requests, and {counts} are free or evictable"
             )
 
     def event_loop(self) -> None:
@@ -142,9 +142,10 @@ class Scheduler:
         results = wait()
         self._stats.step_ended(step, results)
         for sequence, chunk, result in zip(step.sequences, step.chunks, results, strict=True):
-            sequence.in_flight = False
+            sequence.in_flight -= 1
             if sequence.ended:
-                self._release(sequence)
+                if not sequence.in_flight:
+                    self._release(sequence)
             elif finish := self._batcher.complete(sequence, chunk, result):
                 self._finish(sequence, finish)
             else:
@@ -305,11 +306,4 @@ def _failure(error: RequestError) -> Finish:
 def _load_runner(args: ServerArgs) -> Runner:
     from treadle.runner.model_runner import ModelRunner  # a fake runner needs no kernels
 
-    assert args.threads, "the arguments are not planned yet"
-    return ModelRunner(
-        model_path=args.model_path,
-        revision=args.revision,
-        quantization=args.quantization,
-        threads=args.threads,
-        num_pages=args.num_pages,
-    )
+    return ModelRunner.from_args(args)

@@ -24,12 +24,20 @@ class Sequence:
         self.rank = 0.0
 
         self.computed = 0
+        self.planned = 0  # what `computed` will be after the steps in flight, if no draft is right
+        self.in_flight = 0  # the unfinished steps that it is in
         self.pages: list[int] = []
         self.node = root  # the end of its locked path in the cache, which covers the first pages
         self.last_match = root  # where the last look-up ended; not locked
         self.computed_before = 0  # the most that a preemption took from it
-        self.in_flight = False
         self.drafter: NgramDrafter | None = None
+
+        # Only a `HybridCache` uses these.
+        self.window_pages: list[int] = []
+        self.slots: list[int] = []  # all state slots that it has locked
+        self.state_slot = self.restore_from = -1
+        self.has_jumped = False  # its next chunk is the first after a cached prefix
+        self.last_saved = root
 
         self.cached_tokens = 0
         self.sent = self.prompt_length  # the tokens before this position have been reported
@@ -43,8 +51,8 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        """The tokens to compute before it samples again."""
-        return len(self.token_ids) - self.computed
+        """The tokens to put into steps before it samples again."""
+        return max(0, len(self.token_ids) - self.planned)
 
     @property
     def reusable(self) -> int:
@@ -79,6 +87,7 @@ class Sequence:
                 finish = Finish("stop", matched=token)
                 break
         self.computed = len(tokens) - 1
+        self.planned = max(self.planned, self.computed)
         if result.logprobs:
             self.logprobs += result.logprobs[: len(tokens) - before]
         return finish

@@ -1,0 +1,59 @@
+"""Where later requests are likely to leave a prompt, so that it pays to be able to resume there."""
+
+from collections import Counter
+
+from treadle.config.model_config import PAGE_SIZE
+from treadle.scheduler.sequence import Sequence
+
+MIN_GAIN = 2  # pages; a guess closer than this to the one before it is not worth a step
+
+
+class ResumePoints:
+    """Points are depths in the tree: branches that are known, and guesses at those to come."""
+
+    def __init__(self, turn_end_ids: tuple[int, ...]) -> None:
+        self._turn_end_ids = frozenset(turn_end_ids)
+        self._points: dict[Sequence, set[int]] = {}
+        # A hash of each prefix of whole pages, and how many of the open prompts start with it.
+        self._prefixes: dict[Sequence, list[int]] = {}
+        self._demand: Counter[int] = Counter()
+
+    def add(self, sequence: Sequence) -> None:
+        tokens, prefixes = sequence.token_ids, [hash(sequence.request.cache_salt)]
+        for end in range(PAGE_SIZE, sequence.prompt_length, PAGE_SIZE):
+            prefixes.append(hash((prefixes[-1], *tokens[end - PAGE_SIZE : end])))
+        self._prefixes[sequence] = prefixes
+        self._demand.update(prefixes)
+        self._points[sequence] = set()
+
+    def remove(self, sequence: Sequence) -> None:
+        self._points.pop(sequence, None)
+        for prefix in self._prefixes.pop(sequence, ()):
+            self._demand[prefix] -= 1
+            if not self._demand[prefix]:
+                del self._demand[prefix]
+
+    def guess(self, sequence: Sequence) -> None:
+        """Add the ends of the system prompt, of the last two turns and of the whole prompt.
+
+        The last turn may be edited, and templates rewrite what follows it when they strip thinking.
+        """
+        markers, length = self._turn_end_ids | sequence.stop_token_ids, sequence.prompt_length
+        ends = [
+            at for at, token in enumerate(sequence.token_ids[: length - 1], 1) if token in markers
+        ]
+        previous = sequence.node.depth
+        for end in sorted({*ends[:1], *ends[-2:], length - 1}):
+            if end // PAGE_SIZE >= previous + MIN_GAIN:
+                previous = end // PAGE_SIZE
+                self.mark(sequence, previous)
+
+    def mark(self, sequence: Sequence, depth: int) -> None:
+        self._points[sequence].add(depth)
+
+    def has(self, sequence: Sequence, depth: int) -> bool:
+        """Whether the depth is marked, or another open prompt leaves this one there."""
+        if depth in self._points[sequence]:
+            return True
+        sharing = [self._demand[prefix] for prefix in self._prefixes[sequence][depth : depth + 2]]
+        return bool(sharing) and sharing[0] > [*sharing, 1][1]

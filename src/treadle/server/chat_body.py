@@ -1,5 +1,6 @@
 """Reading the nested request bodies of the OpenAI and Anthropic APIs."""
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,6 +17,7 @@ from treadle.text.inputs import GenerateInput
 T = TypeVar("T")
 
 MAX_ITEMS = 16_384  # in any list of messages, parts or tools
+_INLINE_BYTES = 2**16
 # A name stands unquoted in some call formats.
 _TOOL_NAME = re.compile(r"[\w.:/@-]{1,256}")
 _SAME_NAME_PARAMS = (
@@ -103,9 +105,19 @@ async def read_body(request: Request, translate: Callable[[Body], T]) -> T:
     """Translate the request's body, and log the fields that the translation had no use for."""
     body = Body(await http.read_json(request))
     body.skip("model")  # there is one, under any name
-    result = translate(body)
-    http.note_ignored_fields(body.unread())
-    return result
+
+    def read() -> T:
+        result = translate(body)
+        http.note_ignored_fields(body.unread())
+        return result
+
+    size = request.headers.get("content-length", "")
+    return await compute(read, is_heavy=not size.isdecimal() or int(size) > _INLINE_BYTES)
+
+
+async def compute(work: Callable[[], T], *, is_heavy: bool) -> T:
+    """Heavy work goes to a thread, so that other streams keep moving."""
+    return await asyncio.to_thread(work) if is_heavy else work()
 
 
 def read_input(body: Body, prompt_key: str, renamed: Mapping[str, str]) -> GenerateInput:
@@ -113,10 +125,11 @@ def read_input(body: Body, prompt_key: str, renamed: Mapping[str, str]) -> Gener
     body.refuse(*_UNSUPPORTED)
     names = {key: key for key in _SAME_NAME_PARAMS} | dict(renamed)
     salts = [body.string(key, "") for key in ("cache_salt", "extra_key")]
+    params = {key: value for key in names if (value := body.get(names[key])) is not None}
+    if params.get("top_p") == 0:  # these APIs allow it, for the likeliest token alone
+        params |= {"top_p": 1, "top_k": 1}
     return GenerateInput(
-        sampling_params={
-            key: value for key in names if (value := body.get(names[key])) is not None
-        },
+        sampling_params=params,
         field_names={
             "text": prompt_key,
             "input_ids": prompt_key,
@@ -143,11 +156,20 @@ def read_tool(body: Body, schema_key: str = "parameters") -> Tool:
     name = body.text("name")
     if not _TOOL_NAME.fullmatch(name):
         raise body.must_be("name", "at most 256 letters, digits and characters of _.:/@-")
-    schema = body.mapping(schema_key) or {"type": "object", "properties": {}}
-    known = {"name": name, "description": body.string("description", ""), "parameters": schema}
-    # The client's order of keys is the one that transformers would print.
-    definition = {key: known[key] for key in body.values if key in known} | known
-    return Tool(definition, strict=body.boolean("strict"))
+    body.string("description", None)
+    body.mapping(schema_key)
+    # With the client's keys in the client's order, the prompt is the one that transformers makes.
+    keys = {
+        "name": "name",
+        "description": "description",
+        schema_key: "parameters",
+        "strict": "strict",
+    }
+    given = {
+        keys[key]: value for key, value in body.values.items() if key in keys and value is not None
+    }
+    given.setdefault("parameters", {"type": "object", "properties": {}})  # templates rely on it
+    return Tool(given, strict=body.boolean("strict"))
 
 
 def check_tools(body: Body, chat: Chat) -> None:

@@ -21,6 +21,10 @@ class Tool:
         return str(self.definition["name"])
 
     @property
+    def description(self) -> str:
+        return str(self.definition.get("description", ""))
+
+    @property
     def parameters(self) -> dict[str, Any]:
         return self.definition.get("parameters") or {}
 
@@ -42,10 +46,6 @@ class Message:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str = ""
-
-    def add_text(self, text: str) -> None:
-        """Add a part of the content, on a line of its own."""
-        self.content += f"\n{text}" if self.content and text else text
 
 
 @dataclass(kw_only=True)

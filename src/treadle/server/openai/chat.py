@@ -8,7 +8,7 @@ from fastapi import Request, Response
 
 from treadle.messages import TokenLogprob
 from treadle.server import http
-from treadle.server.chat_body import Body, read_body, run_chat
+from treadle.server.chat_body import Body, compute, read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.chat_request import read_chat
 from treadle.server.openai.common import Json
@@ -34,12 +34,17 @@ async def create_chat_completion(request: Request) -> Response:
     if call.settings.stream:
         envelope = common.envelope(request, "chat.completion.chunk", call.id)
         return http.EventStream(started.generation, _chunks(started, envelope, call))
-    choices = [
-        _choice(started, reply, reply.logprobs) | {"message": _message(reply)}
-        for reply in started.replies
-    ]
     envelope = common.envelope(request, "chat.completion", call.id)
-    return http.json_response(envelope | {"choices": choices, "usage": await _usage(started)})
+    usage = await _usage(started)
+
+    def respond() -> Response:
+        choices = [
+            _choice(started, reply, reply.logprobs) | {"message": _message(reply)}
+            for reply in started.replies
+        ]
+        return http.json_response(envelope | {"choices": choices, "usage": usage})
+
+    return await compute(respond, is_heavy=call.settings.return_logprob)
 
 
 def _read_call(request: Request, body: Body) -> _Call:

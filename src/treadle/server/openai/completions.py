@@ -1,6 +1,5 @@
 """`/v1/completions`: prompts as text or token ids, with no template."""
 
-import asyncio
 import codecs
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from fastapi import Request, Response
 
 from treadle.messages import Output, TokenLogprob
 from treadle.server import http
-from treadle.server.chat_body import Body, read_body
+from treadle.server.chat_body import Body, compute, read_body
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.text import limits
@@ -89,14 +88,17 @@ async def _answer(request: Request, call: _Call) -> Response:
         return http.json_response(envelope | {"choices": whole, "usage": common.usage(generation)})
 
     # An evaluation's batch has logprobs by the hundred thousand.
-    return await asyncio.to_thread(respond) if call.inputs[0].return_logprob else respond()
+    return await compute(respond, is_heavy=call.inputs[0].return_logprob)
 
 
 async def _chunks(
     generation: Generation, choices: list["_Choice"], envelope: Json, call: _Call
 ) -> AsyncGenerator[bytes, None]:
     async for index, output in generation:
-        choice = choices[index].add(output)
+        if output.prompt_logprobs:
+            choice = await compute(partial(choices[index].add, output), is_heavy=True)
+        else:
+            choice = choices[index].add(output)
         if choice["text"] or output.finish or output.logprobs:
             envelope["choices"] = [choice]
             yield http.sse(envelope)

@@ -1,14 +1,15 @@
 """`/v1/responses`, without stored state."""
 
-import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
+from functools import partial
+from itertools import chain, count
 
 from fastapi import Request, Response
 
 from treadle.errors import RequestError
 from treadle.server import http
-from treadle.server.chat_body import read_body, run_chat
+from treadle.server.chat_body import compute, read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.server.openai.responses_request import DeclaredTool, ResponsesCall
@@ -35,7 +36,7 @@ class _ResponseWriter:
         self._call = call
         self._started = started
         [self._reply] = started.replies
-        self._sequence_numbers = itertools.count()
+        self._sequence_numbers = count()
         self._response: Json = call.echo | {
             "id": call.id,
             "object": "response",
@@ -52,10 +53,14 @@ class _ResponseWriter:
     async def finished(self) -> Json:
         [sequence] = self._started.generation.sequences
         is_cut = self._reply.ending == "length"
+        output = await compute(
+            lambda: [self._item(block, is_done=True) for block in self._reply.blocks],
+            is_heavy=bool(self._reply.logprobs),
+        )
         return self._response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block, is_done=True) for block in self._reply.blocks],
+            "output": output,
             "usage": {
                 "input_tokens": sequence.prompt_tokens,
                 "input_tokens_details": {
@@ -74,7 +79,9 @@ class _ResponseWriter:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
         async for _, events, _ in self._started.updates():
-            yield b"".join(chunk for event in events for chunk in self._translate(event))
+            chunks = chain.from_iterable(map(self._translate, events))
+            has_logprobs = bool(self._reply.finish and self._reply.logprobs)
+            yield await compute(partial(b"".join, chunks), is_heavy=has_logprobs)
         response = await self.finished()
         yield self._event(response["status"], response=response)
 

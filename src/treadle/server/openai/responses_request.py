@@ -1,6 +1,8 @@
 """From the body of `/v1/responses` to a `Chat`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from treadle.server import http
 from treadle.server.chat_body import Body, check_tools, read_input, read_tool, set_schema
@@ -74,7 +76,7 @@ class ResponsesCall:
         group = namespace.text("name") if namespace else None
         declared = DeclaredTool(tool.name, group, kind == "custom")
         if namespace:
-            about = f"{namespace.string('description', '')}\n{tool.definition['description']}"
+            about = f"{namespace.string('description', '')}\n{tool.description}"
             flat = {"name": _flat_name(group, tool.name), "description": about.strip()}
             tool = replace(tool, definition=tool.definition | flat)
         self.chat.tools.append(tool)
@@ -89,6 +91,7 @@ class ResponsesCall:
             return
         for item in body.children("input", required=True):
             self._add_item(item)
+        self.chat.messages = list(_join_assistant_items(self.chat.messages))
         if not self.chat.messages:
             raise body.error("input", "has no message")
 
@@ -98,15 +101,16 @@ class ResponsesCall:
         kind = item.choice("type", _ITEMS, "message")
         item.skip("id", "status", "phase")
         if kind == "message":
-            self._add_message(item)
+            role = ROLES[item.choice("role", ROLES)]
+            self.chat.messages.append(Message(role, item.content("content", read_part)))
         elif kind == "reasoning":
             texts = [item.content(key, _reasoning_part) for key in ("content", "summary")]
-            self._assistant_turn().reasoning += texts[0] or texts[1]
+            self.chat.messages.append(Message("assistant", reasoning=texts[0] or texts[1]))
         elif kind in ("function_call", "custom_tool_call"):
             is_custom = kind == "custom_tool_call"
             arguments = {"input": item.text("input")} if is_custom else read_call_arguments(item)
             call = ToolCall(item.string("call_id", ""), _called_name(item), dict(arguments))
-            self._assistant_turn().tool_calls.append(call)
+            self.chat.messages.append(Message("assistant", tool_calls=[call]))
         elif kind.endswith("_output"):
             result = item.content("output", read_part)
             self.chat.messages.append(Message("tool", result, tool_call_id=item.text("call_id")))
@@ -116,20 +120,6 @@ class ResponsesCall:
         else:
             item.skip(*item.values)
             http.note_ignored_fields([f"input[].type={kind}"])
-
-    def _add_message(self, item: Body) -> None:
-        role, text = ROLES[item.choice("role", ROLES)], item.content("content", read_part)
-        if role == "assistant":
-            self._assistant_turn().add_text(text)
-        else:
-            self.chat.messages.append(Message(role, text))
-
-    def _assistant_turn(self) -> Message:
-        """One turn's reasoning, text and calls come as separate items."""
-        messages = self.chat.messages
-        if not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant"))
-        return messages[-1]
 
     def _read_tool_choice(self, body: Body) -> None:
         if not isinstance(body.get("tool_choice"), dict):
@@ -149,6 +139,21 @@ class ResponsesCall:
         if kind == "namespace":
             return [key for key, it in self.declared.items() if it.namespace == tool.text("name")]
         return [_called_name(tool)] if kind in ("function", "custom") else []
+
+
+def _join_assistant_items(messages: list[Message]) -> Iterator[Message]:
+    """One turn's reasoning, text and calls come as separate items."""
+    for role, run in groupby(messages, key=lambda message: message.role):
+        items = list(run)
+        if role != "assistant":
+            yield from items
+            continue
+        yield Message(
+            "assistant",
+            "\n".join(item.content for item in items if item.content),
+            reasoning="".join(item.reasoning for item in items),
+            tool_calls=[call for item in items for call in item.tool_calls],
+        )
 
 
 def _read_settings(body: Body) -> GenerateInput:
@@ -174,13 +179,14 @@ def _read_settings(body: Body) -> GenerateInput:
 
 def _custom_tool(body: Body) -> Tool:
     """A tool that takes free text, as a function with that one argument."""
-    definition = read_tool(body).definition | {"parameters": _CUSTOM_PARAMETERS}
+    tool = read_tool(body)
+    definition = tool.definition | {"parameters": _CUSTOM_PARAMETERS}
     form = body.child("format")
     if form.choice("type", ("text", "grammar"), "text") == "grammar":
         grammar = (
             f"The input must match this {form.text('syntax')} grammar:\n{form.text('definition')}"
         )
-        definition["description"] = f"{definition['description']}\n{grammar}".strip()
+        definition["description"] = f"{tool.description}\n{grammar}".strip()
     return Tool(definition)
 
 

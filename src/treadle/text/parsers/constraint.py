@@ -8,7 +8,6 @@ from treadle.text.parsers.reply import ReplySyntax
 
 _ANSWER = "@answer"  # the request's own grammar
 _LINE_BREAKS = r"/\n{0,2}/"
-_TEXT_THAT_IS_NOT_JSON = r"/\s*[^\s\[{](?s:.*)/"
 
 
 def grammar_frame(
@@ -46,9 +45,10 @@ def _prose_or_calls(
     lark: LarkBuilder, syntax: ReplySyntax, tool_format: ToolFormat, calls: str, rest: str
 ) -> str:
     """The model chooses whether to call, and a call that it begins must be valid."""
-    if tool_format.opener_is_optional:
-        return f"{_reasoning(lark, syntax)} ({calls} | {_TEXT_THAT_IS_NOT_JSON})"
-    # Reasoning is prose here too, but for those of its tags that no text rule can match.
     tags = [syntax.reasoning.open, syntax.reasoning.close] if syntax.reasoning else []
+    if tool_format.opener_is_optional:
+        prose = lark.anything_not_starting_with(["{", "[{", tool_format.opener, *tags])
+        return f"{_reasoning(lark, syntax)} ({calls} | {prose})"
+    # Reasoning is prose here too, but for those of its tags that no text rule can match.
     tagged = [f"({lark.anything_through(tag)})?" for tag in tags if lark.is_token(tag)]
     return f"{' '.join(tagged)} ({ANY_TEXT} | {lark.anything_through(tool_format.opener)} {rest})"

@@ -48,6 +48,11 @@ class LarkBuilder:
             return self.rule(f"{ANY_TEXT} {self.text(marker)}")
         return self.rule(f"{ANY_TEXT} {_quoted(marker)}", "[lazy]")
 
+    def anything_not_starting_with(self, starts: Sequence[str]) -> str:
+        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(_quoted, starts))
+        self._rules.append(rf"{name}: /\s*\S(?s:.*)/ & ~(/\s*/ ({options}) {ANY_TEXT})")
+        return name
+
     def arguments(self, schema: dict[str, Any], strict: bool) -> str:
         """JSON for a tool. Unless it is `strict`, keywords that cannot be enforced are skipped."""
         options = _TEMPLATE_SPACING | {"lenient": not strict, "coerce_one_of": not strict}

@@ -1,6 +1,6 @@
 """Reshaping a conversation into one that a given template can print.
 
-Nothing is dropped, and nothing moves towards the start: a new turn must leave the prompt of the
+No text is dropped, and nothing moves towards the start: a new turn must leave the prompt of the
 earlier ones as it was, or the prefix cache would be lost.
 """
 
@@ -22,6 +22,8 @@ def fit_messages(
     turns = messages[len(leading) :]
     if tools and not traits.lists_tools:
         leading.append(Message("system", describe_tools(tools, traits.tool_format)))
+    if not traits.empty_reply:  # which is what a reply that was cut off in its reasoning may be
+        turns = [*filter(_says_something, turns[:-1]), *turns[-1:]]
     if not traits.shows_calls:
         turns = _calls_as_text(turns, traits.tool_format)
     else:
@@ -37,6 +39,10 @@ def fit_messages(
         ]
     merges_first = bool(leading) and not traits.system
     return [_as_dict(turn, traits) for turn in _merge_neighbours(turns, traits, merges_first)]
+
+
+def _says_something(turn: Message) -> bool:
+    return turn.role != "assistant" or bool(turn.content or turn.tool_calls)
 
 
 def _calls_as_text(turns: list[Message], tool_format: ToolFormat) -> list[Message]:

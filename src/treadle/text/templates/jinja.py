@@ -19,6 +19,9 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
         self._template = _environment().from_string(source, globals=special_tokens)
+        self._wants_parts = False
+        # Some templates of multimodal models print content only if it is a list of parts.
+        self._wants_parts = not self._prints("probe") and self._prints(_as_parts("probe"))
 
     def render(
         self,
@@ -29,6 +32,8 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
     ) -> str:
         """Raises TemplateError for a conversation that the template refuses or trips over."""
+        if self._wants_parts:
+            messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         given = {
             "messages": messages,
             "tools": tools,
@@ -40,6 +45,12 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"{type(error).__name__}: {error}") from error
+
+    def _prints(self, content: object) -> bool:
+        try:
+            return "probe" in self.render([{"role": "user", "content": content}])
+        except TemplateError:
+            return False
 
 
 def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, ChatTemplate]:
@@ -60,6 +71,10 @@ def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, Chat
         raise failure(f"{origin} has an error on line {error.lineno}: {error.message}") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise failure(f"cannot read {origin}: {error}") from None
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _configured_sources(entry: Any) -> dict[str, str]:

@@ -30,6 +30,7 @@ class Traits:
     system: bool
     late_system: bool
     user_after_user: bool
+    empty_reply: bool
     lists_tools: bool  # and asks for calls in `tool_format`
     shows_calls: bool  # and their results
     parallel_calls: bool
@@ -65,6 +66,7 @@ def probe(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) 
         late_system=shows(_SYSTEM, _USER, _ASSISTANT, _LATE_SYSTEM, _NEXT_USER)
         and shows(_SYSTEM, _USER, _LATE_SYSTEM),
         user_after_user=shows(_USER, _NEXT_USER),
+        empty_reply=shows(_USER, _ASSISTANT | {"content": ""}, _NEXT_USER),
         lists_tools=uses_tools and "probe-purpose" in offer,
         shows_calls=uses_tools and "probe-value" in history and shows(*one_call, tools=_TOOLS),
         parallel_calls=_render(template, two_calls, _TOOLS).count("probe-value") == 2,

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.chat_samples import HERMES
+from tests.server.chat.clients import serve_scripted
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tiny_model, tmp_path_factory):
+    """Its template has reasoning and Hermes calls. See `scripted.py`."""
+    with serve_scripted(tiny_model, HERMES, tmp_path_factory.mktemp("template")) as server:
+        yield server

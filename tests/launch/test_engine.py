@@ -18,6 +18,7 @@ import treadle
 from tests.servers import PATIENCE, is_gone, wait_until
 from tests.tiny_model import write_tiny_model
 from treadle import ConfigError, Engine, EngineError, ModelError, RequestError
+from treadle.text.limits import MAX_SEQUENCES
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 ENDLESS = GREEDY | {"max_new_tokens": 8000}
@@ -62,6 +63,12 @@ def test_batches_streams_and_token_ids_agree(engine):
     ids = engine.tokenize(prompts[1])
     assert engine.detokenize(ids) == prompts[1]
     assert engine.generate(input_ids=ids, sampling_params=GREEDY)["text"] == texts[1]
+
+
+def test_a_batch_may_be_larger_than_a_server_would_take(engine):
+    count = MAX_SEQUENCES + 1
+    results = engine.generate(input_ids=[[9]] * count, sampling_params={"max_new_tokens": 0})
+    assert len(results) == count
 
 
 def test_it_works_from_threads_and_from_one_running_loop_after_another(engine):

@@ -185,7 +185,7 @@ class Engine:
         manager = self.tokenizer_manager
         if not call.stream:
             return await call.run(manager)
-        generation = await manager.submit(call.inputs)
+        generation = await call.submit(manager)
         return Stream(self._thread, Source(call.results(manager, generation), generation), self)
 
     async def _score(self, *values: object) -> list[list[float]]:
@@ -210,7 +210,9 @@ def _generate_call(
     for name in fields.keys() - (GENERATE_FIELDS - {"text"}):
         raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
     values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}
-    return GenerateCall(values, names={"text": "prompt"}, trace_headers=trace_headers)
+    return GenerateCall(
+        values, names={"text": "prompt"}, trace_headers=trace_headers, bounded=False
+    )
 
 
 def _check_server_settings(server_args: ServerArgs) -> None:

@@ -71,8 +71,8 @@ def test_every_flag_also_takes_underscores():
         ("m --max-tokenz 5", "did you mean --max-tokens"),
         ("m --zzzzzzzzzzz", "--zzzzzzzzzzz is not a flag; --help"),
         (
-            "--mem-fraction-static 0.8 m",
-            "--mem-fraction-static is not supported: use --kv-cache-gb",
+            "--gpu-memory-utilization 0.8 m",
+            "--gpu-memory-utilization is not supported: use --mem-fraction-static",
         ),
         ("m --trust_remote_code", "--trust-remote-code is not supported: drop it"),
         ("m --skip-tokenizer-init", "--skip-tokenizer-init is not supported"),
@@ -112,7 +112,7 @@ def test_python_callers_may_pass_paths_and_numpy_numbers():
 @pytest.mark.parametrize(
     ("keyword", "message"),
     [
-        ("mem_fraction_static", "is not supported: use --kv-cache-gb"),
+        ("kv_cache_memory_bytes", "is not supported: use --kv-cache-gb"),
         ("max_token", "did you mean --max-tokens"),
     ],
 )

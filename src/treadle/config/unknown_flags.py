@@ -5,8 +5,11 @@ import difflib
 _ALWAYS = "drop it, this is always on"
 _ADVICE = {
     "use --kv-cache-gb or --max-total-tokens": (
-        "mem-fraction-static gpu-memory-utilization kv-cache-buffer-size-gb kv-cache-memory-bytes"
+        "kv-cache-buffer-size-gb kv-cache-memory-bytes"
     ),
+    "use --mem-fraction-static": "gpu-memory-utilization",
+    "use --disable-cuda-graph": "enforce-eager",
+    "set CUDA_VISIBLE_DEVICES to choose the GPUs for --device cuda": "base-gpu-id gpu-id-step",
     "use --context-length": "max-model-len max-seq-length ctx-size",
     "use --max-running-requests": "max-num-seqs parallel",
     "use --max-tokens or --chunked-prefill-size": "max-prefill-tokens",
@@ -21,8 +24,7 @@ _ADVICE = {
         "speculative-draft-model-path speculative-draft-model speculative-num-steps "
         "speculative-eagle-topk speculative-config"
     ),
-    "weights keep the checkpoint's type, unless --quantization makes them smaller": "dtype",
-    "the KV cache is always 16-bit; --kv-cache-gb sets its size": "kv-cache-dtype",
+    "the KV cache is 16-bit, or has PyTorch's --dtype; --kv-cache-gb sets its size": "kv-cache-dtype",
     "a page always holds 16 tokens; --max-total-tokens sets the pool's size": (
         "page-size block-size block-size-tokens"
     ),
@@ -38,7 +40,6 @@ _ADVICE = {
     "give each request a seed": "random-seed seed",
     "the tokenizer is read from --model-path": "tokenizer-path tokenizer tokenizer-mode",
     "drop it and send input_ids, every reply has output_ids": "skip-tokenizer-init",
-    "safetensors files are read from --model-path": "load-format",
     "set HF_HOME": "download-dir",
     "edit config.json in a copy of the model and pass it as --model-path": (
         "json-model-override-args hf-overrides"
@@ -50,9 +51,8 @@ _ADVICE = {
         "enable-lora lora-paths max-loras-per-batch max-lora-rank lora-target-modules lora-backend"
     ),
     "only text generation is served; /v1/score scores labels": "is-embedding enable-multimodal",
-    "drop it, the CPU kernels are chosen at run time; --threads sets their threads": (
-        "device attention-backend sampling-backend disable-cuda-graph cuda-graph-max-bs "
-        "enable-torch-compile disable-overlap-schedule base-gpu-id gpu-id-step enforce-eager"
+    "drop it, the kernels follow from --backend and --device": (
+        "attention-backend sampling-backend cuda-graph-max-bs enable-torch-compile"
     ),
     "a model runs in one process on one machine; put a gateway in front of several servers": (
         "ep ep-size expert-parallel-size nnodes node-rank dist-init-addr nccl-init-addr nccl-port "

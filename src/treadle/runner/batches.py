@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from treadle.backends.execution import Span
 from treadle.runner.interface import Chunk
 
 
@@ -10,7 +11,7 @@ from treadle.runner.interface import Chunk
 class Batch:
     """One forward pass. Each wanted row has a target: its chunk, and the position it predicts."""
 
-    spans: list[tuple[list[int], int, list[int]]] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     size: int = 0
     wanted_rows: list[int] = field(default_factory=list)
     targets: list[tuple[int, int]] = field(default_factory=list)
@@ -34,7 +35,7 @@ def cut_into_batches(chunks: list[Chunk], max_rows: int) -> Iterator[Batch]:
                 for position in range(first, min(positions.stop, end)):
                     batch.wanted_rows.append(batch.size + position - 1 - start)
                     batch.targets.append((index, position))
-            batch.spans.append((taken, start, chunk.pages))
+            batch.spans.append((taken, start, chunk.pages, chunk.window_pages, chunk.state_slot))
             batch.size += len(taken)
             start += len(taken)
             if batch.size == batch_size:

@@ -1,60 +1,121 @@
-"""Runs the scheduler's steps on the CPU back end."""
+"""Runs the scheduler's steps on a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
 
-from treadle.backends.cpu import _native
-from treadle.backends.cpu.backend import FORWARD_ROWS, LOGIT_ROWS, CpuBackend, CpuModel
-from treadle.backends.cpu.sampler import sampling_rules
-from treadle.config.model_config import ModelConfig, load_model_config
-from treadle.config.model_files import fetch_metadata, fetch_weights
+from treadle.backends.execution import CHOOSE, Backend, Draw, Drawn, Pools, Rules
+from treadle.config.model_config import ModelConfig, Shard, load_model_config
+from treadle.config.model_files import fetch_metadata
+from treadle.config.server_args import ServerArgs
 from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenizedRequest, TokenLogprob
-from treadle.models.checkpoint import Checkpoint
-from treadle.models.registry import check_supported
-from treadle.models.weights import Weights
+from treadle.models.loader import model_builder
 from treadle.runner.batches import cut_into_batches
-from treadle.runner.interface import Chunk, ChunkResult
+from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
+    from treadle.backends.collectives import Collectives
     from treadle.runner.grammar import Grammars
 
-_CHOOSE = -1  # in place of a token to score
-_Draw = tuple[_native.SamplingRules, int, int, list[int], bytes]
+# The chunk and the position of each draw, and the function that waits for those draws.
+_Pending = tuple[list[tuple[int, int]], Callable[[], Sequence[Drawn]]]
+_WHOLE_MODEL = Shard()
 
 
 class ModelRunner:
-    max_steps_in_flight = 1
-    free_tokens_per_step = 8
+    """One rank's runner. Only a rank that `samples` has results, and needs `add` and `remove`."""
 
     def __init__(
         self,
         *,
         model_path: str,
-        revision: str | None = None,
-        quantization: str | None = None,
         threads: int,
         num_pages: int,
+        num_window_pages: int = 0,
+        num_state_slots: int = 0,
+        revision: str | None = None,
+        load_format: str = "auto",
+        quantization: str | None = None,
+        backend: str = "cpu",
+        device: str = "cpu",
+        dtype: str = "float32",
+        context_length: int | None = None,
+        max_running_requests: int | None = None,
+        cuda_graphs: bool = True,
+        overlap: bool = True,
+        shard: Shard = _WHOLE_MODEL,
+        collectives: "Collectives | None" = None,
     ) -> None:
         self._folder = fetch_metadata(model_path, revision)
-        self._config = load_model_config(self._folder)
-        self._quantization = quantization
-        self._threads = threads
-        self._backend = CpuBackend(threads, num_pages, self._config.layer_caches)
-        self._model = self._load(self._config, model_path, revision)
-        self._rules: dict[str, _native.SamplingRules] = {}
+        self._config = config = load_model_config(self._folder)
+        self._load_format = load_format
+        self._context_length = context_length
+        self._shard = shard
+        self.samples = shard.is_last_stage and shard.tp_rank == 0
+        pools, layers = Pools(num_pages, num_window_pages, num_state_slots), shard.caches(config)
+        self._backend: Backend
+        if backend == "cpu":
+            from treadle.backends.cpu.backend import CpuBackend
+
+            self._backend = CpuBackend(layers, pools, threads, quantization, collectives)
+        else:
+            from treadle.backends.torch.backend import TorchBackend
+
+            self._backend = TorchBackend(
+                layers,
+                pools,
+                threads,
+                collectives,
+                device=device,
+                dtype=dtype,
+                context_length=context_length or config.max_context_length,
+                max_running_requests=max_running_requests,
+                graphs=cuda_graphs and shard.pp_size == 1,
+            )
+        self._load(config, model_path, revision)
+        self.cache_traits = CacheTraits.of(config)
+        self.free_tokens_per_step = self._backend.free_tokens_per_step
+        self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
+        self.max_steps_in_flight = 2 if self.runs_ahead else 1
+        self._rules: dict[str, Rules] = {}
+        self._last_draws: dict[str, int] = {}  # each request's last draw in the latest step
+
+    @classmethod
+    def from_args(
+        cls,
+        args: ServerArgs,
+        shard: Shard = _WHOLE_MODEL,
+        collectives: "Collectives | None" = None,
+        gpu: int = 0,
+    ) -> Self:
+        assert args.threads, "the arguments are not planned yet"
+        return cls(
+            model_path=args.model_path,
+            threads=args.threads,
+            num_pages=args.num_pages,
+            num_window_pages=args.num_window_pages,
+            num_state_slots=args.num_state_slots,
+            revision=args.revision,
+            load_format=args.load_format,
+            quantization=args.quantization,
+            backend=args.backend or "cpu",
+            device=f"cuda:{gpu}" if args.device == "cuda" else "cpu",
+            dtype=args.dtype,
+            context_length=args.context_length,
+            max_running_requests=args.max_running_requests,
+            cuda_graphs=not args.disable_cuda_graph,
+            overlap=not args.disable_overlap_schedule,
+            shard=shard,
+            collectives=collectives,
+        )
 
     def describe(self) -> dict[str, object]:
-        return {
-            "kernels": self._backend.kernels,
-            "threads": self._threads,
-            "weight_bytes": self._model.weight_bytes,
-        }
+        return self._backend.describe()
 
     def add(self, request: TokenizedRequest) -> None:
-        self._rules[request.key] = sampling_rules(request)
+        self._rules[request.key] = self._backend.rules(request)
         if request.sampling.grammar:
             self._grammars.add(request)
 
@@ -67,28 +128,34 @@ class ModelRunner:
             self._grammars.remove(request.key)
 
     def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
+        backend = self._backend
+        backend.begin_step()
+        if self.runs_ahead:
+            chunks = [self._with_pending_token(chunk) for chunk in chunks]
+        for chunk in chunks:
+            if chunk.restore_from >= 0:
+                backend.copy_state(chunk.restore_from, chunk.state_slot)
         results = [ChunkResult() for _ in chunks]
-        for batch in cut_into_batches(chunks, FORWARD_ROWS):
-            self._model.forward(batch.spans, batch.wanted_rows)
-            for first in range(0, len(batch.targets), LOGIT_ROWS):
-                targets = batch.targets[first : first + LOGIT_ROWS]
-                logits = self._model.logits(first, len(targets))
-                draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
-                drawn = _native.sample(self._backend.cpu, logits, draws)
-                for (i, position), token in zip(targets, drawn, strict=True):
-                    self._record(chunks[i], position, TokenLogprob(*token), results[i])
-        return lambda: results
+        pending = self._compute(chunks, results)
+        for chunk in chunks:
+            if chunk.save_to >= 0:
+                backend.copy_state(chunk.state_slot, chunk.save_to)
+        if self.runs_ahead:
+            keys = (chunks[i].request.key for targets, _ in pending for i, _ in targets)
+            self._last_draws = {key: number for number, key in enumerate(keys)}
+        return partial(self._collect, chunks, pending, results)
 
     def update_weights(self, model_path: str) -> None:
         config = load_model_config(fetch_metadata(model_path))
         # The limits, the KV memory and the tokenizer workers were all set up from the old config.
         old = self._config
-        if replace(config, raw={}, dtype="") != replace(old, raw={}, dtype=""):
+        if replace(config, raw=old.raw, dtype=old.dtype) != old:
             changed = [key for key, value in vars(config).items() if value != vars(old)[key]]
             names = ", ".join(key for key in changed if key not in ("raw", "dtype"))
             raise ModelError(f"{model_path} differs from the running model in: {names}")
+        self._load_format = "auto"
         try:
-            self._model = self._load(config, model_path, None)
+            self._load(config, model_path, None)
         except (MemoryError, OSError) as error:
             raise ModelError(f"cannot load {model_path}: {error!r}") from None
 
@@ -98,14 +165,39 @@ class ModelRunner:
 
         return Grammars(self._folder, self._config.vocab_size, self._config.eos_token_ids)
 
-    def _load(self, config: ModelConfig, model_path: str, revision: str | None) -> CpuModel:
-        architecture = check_supported(config)
-        checkpoint = Checkpoint(fetch_weights(model_path, revision))
-        return self._backend.compile(
-            lambda packer: architecture(config, Weights(checkpoint, packer)), self._quantization
-        )
+    def _load(self, config: ModelConfig, model_path: str, revision: str | None) -> None:
+        options = (self._shard, self._load_format, self._context_length)
+        self._backend.load(model_builder(config, model_path, revision, *options))
 
-    def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> _Draw:
+    def _with_pending_token(self, chunk: Chunk) -> Chunk:
+        """A chunk that runs ahead computes the token that the step before is still choosing."""
+        if chunk.end <= len(chunk.token_ids):
+            return chunk
+        return replace(chunk, token_ids=[*chunk.token_ids, ~self._last_draws[chunk.request.key]])
+
+    def _compute(self, chunks: list[Chunk], results: list[ChunkResult]) -> list[_Pending]:
+        backend, pending = self._backend, []
+        for batch in cut_into_batches(chunks, backend.forward_rows):
+            backend.forward(batch.spans, batch.wanted_rows)
+            if not self._shard.is_last_stage:
+                continue
+            for first in range(0, len(batch.targets), backend.logit_rows):
+                targets = batch.targets[first : first + backend.logit_rows]
+                backend.logits(first, len(targets))  # every rank of the stage takes part
+                if self.samples:
+                    draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
+                    pending.append((targets, backend.sample(draws)))
+        return pending
+
+    def _collect(
+        self, chunks: list[Chunk], pending: list[_Pending], results: list[ChunkResult]
+    ) -> list[ChunkResult]:
+        for targets, wait in pending:
+            for (i, position), token in zip(targets, wait(), strict=True):
+                self._record(chunks[i], position, TokenLogprob(*token), results[i])
+        return results
+
+    def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> Draw:
         request, sampling = chunk.request, chunk.request.sampling
         rules = self._rules[request.key]
         if position < len(request.input_ids):
@@ -122,7 +214,7 @@ class ModelRunner:
                 mask = bytes(self._grammars.mask(request.key))
             except RequestError as error:
                 result.error = error.message
-        return rules, position, _CHOOSE, history, mask
+        return rules, position, CHOOSE, history, mask
 
     def _record(
         self, chunk: Chunk, position: int, token: TokenLogprob, result: ChunkResult

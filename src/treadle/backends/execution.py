@@ -1,0 +1,63 @@
+"""What the runner asks of a back end: load a model, run batches and sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from treadle.backends.interface import Model, Packer
+from treadle.messages import TokenizedRequest
+
+# Token ids, the first one's position, the pages, the window pages and the state slot.
+Span: TypeAlias = tuple[list[int], int, list[int], list[int], int]
+
+Rules: TypeAlias = Any  # a request's sampling settings, in the back end's own form
+CHOOSE = -1  # in a draw, in place of a token to score
+# The rules, the position to predict, the token to score there, the tokens before it (if there are
+# penalties) and a bit for each allowed token (if there is a grammar).
+Draw: TypeAlias = tuple[Rules, int, int, list[int], bytes]
+# The token (-1 if there is none to choose), its logprob, the top ones and the requested ones.
+Drawn: TypeAlias = tuple[int, float, list[tuple[int, float]], list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class Pools:
+    """How much the caches hold."""
+
+    pages: int
+    window_pages: int = 0
+    state_slots: int = 0
+
+
+class Backend(Protocol):
+    """Owns one rank's weights and caches. Its calls take effect in their order.
+
+    If it `runs_ahead`, they may return before the work is done, and a span or a history may hold
+    `~n` in place of a token: the one that draw `n` of the step before this one chooses.
+    """
+
+    forward_rows: int  # most tokens in a call of `forward`
+    logit_rows: int  # most draws in a call of `sample`
+    free_tokens_per_step: int
+    runs_ahead: bool
+
+    def describe(self) -> dict[str, object]: ...
+
+    def load(self, build: Callable[[Packer], Model]) -> None:
+        """Run this model from now on. If that fails, the one before it stays."""
+
+    def rules(self, request: TokenizedRequest) -> Rules: ...
+
+    def begin_step(self) -> None:
+        """Count draws from 0 again."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Copy one slot to another, in every recurrent layer."""
+
+    def forward(self, spans: Sequence[Span], wanted_rows: Sequence[int]) -> None:
+        """Compute the spans, and keep the hidden states of the wanted rows."""
+
+    def logits(self, first: int, count: int) -> None:
+        """Compute the logits of these of the wanted rows."""
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[Drawn]]:
+        """Draw from those logits, a row each. The returned function waits for the results."""

@@ -1,0 +1,239 @@
+"""The op set in plain PyTorch. It runs anywhere, and is the Triton kernels' reference."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treadle.backends.collectives import Collectives
+from treadle.backends.interface import Activation, Attention, DeltaNet, Norm, Rope
+from treadle.backends.torch.batch import Batch
+from treadle.backends.torch.caches import Caches, KvCache, StateCache
+from treadle.backends.torch.device import Device
+from treadle.backends.torch.packer import TorchExperts, TorchMatrix
+from treadle.config.model_config import PAGE_SIZE
+
+Angles = tuple[Tensor, Tensor]  # the scaled cosines and sines: [rows, pairs]
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
+
+class TorchOps:
+    """The ops over one batch. Those that read a tensor on the host have a kernel in `FusedOps`."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        caches: Caches,
+        device: Device,
+        collectives: Collectives | None = None,
+    ) -> None:
+        self._batch = batch
+        self._caches = caches
+        self._device = device
+        self._collectives = collectives
+        self._angles: dict[Rope, Angles] = {}
+
+    def embed(self, table: TorchMatrix, scale: float = 1.0, first_id: int = 0) -> Tensor:
+        ids = self._batch.token_ids - first_id
+        inside = ids.clamp(0, len(table.weight) - 1)
+        rows = table.weight[inside].masked_fill_((ids != inside)[:, None], 0)
+        return rows if scale == 1 else rows * scale
+
+    def embed_positions(self, table: TorchMatrix) -> Tensor:
+        return table.weight[self._batch.positions]
+
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _normalized(total.float(), norm).to(x.dtype), total
+
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        x = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.gated:
+            return self.gate(x, matrix.activation)
+        return _ACTIVATIONS[matrix.activation](x)
+
+    def attention(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
+        kv, rope = self._caches.kv[layer], attention.rope
+        if rope and rope not in self._angles:
+            turns = self._batch.positions[:, None] * _frequencies(rope, self._device.name)
+            self._angles[rope] = turns.cos() * rope.scale, turns.sin() * rope.scale
+        queries = self.rotate_and_store(x, kv, attention, self._angles[rope] if rope else None)
+        mixed = self.attend(queries, kv, attention.scale).flatten(1)
+        return mixed * x[:, -mixed.shape[1] :].sigmoid() if attention.gated else mixed
+
+    def delta_net(self, x: Tensor, layer: int, delta_net: DeltaNet) -> Tensor:
+        state = self._caches.states[layer]
+        _, heads, key_dim, value_dim = state.matrices.shape
+        keys, values = state.key_heads * key_dim, heads * value_dim
+        qkv, z, b, a = x.float().split([2 * keys + values, values, heads, heads], 1)
+        mixed = functional.silu(self._convolve(qkv, state.tails, delta_net.conv))
+        qk = mixed[:, : 2 * keys].unflatten(1, (-1, key_dim))
+        q, k = (qk * (qk.square().sum(2, keepdim=True) + 1e-6).rsqrt()).chunk(2, 1)
+        v = mixed[:, 2 * keys :].unflatten(1, (heads, value_dim))
+        decay = (delta_net.decay_rate * functional.softplus(a + delta_net.decay_bias)).exp()
+        read = self.delta_rule(q * key_dim**-0.5, k, v, decay, b.sigmoid(), state)
+        return (_normalized(read, delta_net.norm).flatten(1) * functional.silu(z)).to(x.dtype)
+
+    def moe(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: TorchExperts,
+        top_k: int,
+        normalize: bool,
+        expert_scales: Tensor | None = None,
+    ) -> Tensor:
+        shares, chosen = scores.float().softmax(1).topk(top_k)
+        if normalize:
+            shares = shares / shares.sum(1, keepdim=True)
+        if expert_scales is not None:
+            shares = shares * expert_scales[chosen]
+        outputs = self.run_experts(x, chosen, experts)
+        return torch.bmm(shares.to(x.dtype)[:, None], outputs)[:, 0]
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x + y if scale == 1 else (x + y) * scale
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x.narrow_copy(1, first, count)  # not a view, as later ops may overwrite either
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def take_rows(self, x: Tensor) -> Tensor:
+        return x[self._batch.wanted_rows]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._collectives:
+            self._collectives.all_reduce(x)
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return self._collectives.gather(x, widths) if self._collectives else x
+
+    def receive(self, width: int) -> Tensor:
+        assert self._collectives, "a single rank has no stage before it"
+        return self._collectives.receive(len(self._batch.token_ids), width)
+
+    def send(self, x: Tensor) -> None:
+        assert self._collectives, "a single rank has no stage after it"
+        self._collectives.send(x)
+
+    def gate(self, x: Tensor, activation: Activation | None) -> Tensor:
+        """`activation(gate) * up` of `x = [gate | up]`."""
+        gate, up = x.chunk(2, 1)
+        return _ACTIVATIONS[activation](gate) * up
+
+    def rotate_and_store(
+        self, x: Tensor, kv: KvCache, attention: Attention, angles: Angles | None
+    ) -> Tensor:
+        """Write the keys and values of `x` to the cache, and return [rows, heads, width] of q."""
+        batch, (_, kv_heads, width) = self._batch, kv.keys.shape
+        heads = x.float().unflatten(1, (-1, width))
+        queries, rest = heads.tensor_split([attention.query_heads], 1)
+        if not kv.is_borrowed:
+            slots = self._slots(batch.page_offsets(kv.window)[batch.row_spans], batch.positions)
+            keys = _rotated(_normalized(rest[:, :kv_heads], attention.key_norm), angles)
+            values = _normalized(rest[:, kv_heads : 2 * kv_heads], attention.value_norm)
+            kv.keys[slots], kv.values[slots] = keys.to(x.dtype), values.to(x.dtype)
+        return _rotated(_normalized(queries, attention.query_norm), angles).to(x.dtype)
+
+    def attend(self, queries: Tensor, kv: KvCache, scale: float) -> Tensor:
+        mixed, offsets = torch.empty_like(queries), self._batch.page_offsets(kv.window)
+        for offset, (rows, start, end) in zip(offsets, self._spans(), strict=True):
+            window = kv.window or end
+            seen = torch.arange(max(start - window + 1, 0), end, device=queries.device)
+            slots, distances = self._slots(offset, seen), self._batch.positions[rows, None] - seen
+            q, k, v = (
+                x.transpose(0, 1)[None] for x in (queries[rows], kv.keys[slots], kv.values[slots])
+            )
+            visible = (distances >= 0) & (distances < window)
+            mixed[rows] = functional.scaled_dot_product_attention(
+                q, k, v, visible, scale=scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return mixed
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: StateCache
+    ) -> Tensor:
+        """Advance each span's matrices token by token, and return each token's `q S`."""
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None] for x in (q, k))
+        read, slots = torch.empty_like(v), self._batch.state_slots.tolist()
+        for slot, (rows, start, _) in zip(slots, self._spans(), strict=True):
+            matrix = state.matrices[slot] if start else state.matrices[slot].zero_()
+            for row in range(rows.start, rows.stop):
+                matrix *= decay[row, :, None, None]
+                change = (v[row, :, None] - k[row] @ matrix) * beta[row, :, None, None]
+                matrix += k[row].mT * change
+                read[row] = (q[row] @ matrix)[:, 0]
+        return read
+
+    def run_experts(self, x: Tensor, chosen: Tensor, experts: TorchExperts) -> Tensor:
+        """What each row's chosen experts make of it: [rows, choices, width]."""
+        outputs = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in set(chosen.flatten().tolist()):
+            rows, choices = torch.where(chosen == expert)
+            inner = self.gate(x[rows] @ experts.gate_up[expert].T, experts.activation)
+            outputs[rows, choices] = inner @ experts.down[expert].T
+        return outputs
+
+    def _spans(self) -> Iterator[tuple[slice, int, int]]:
+        """Each span's rows, its first position and the one after its last."""
+        batch = self._batch
+        columns = (column.tolist() for column in (batch.first_rows, batch.lengths, batch.starts))
+        for first, length, start in zip(*columns, strict=True):
+            yield slice(first, first + length), start, start + length
+
+    def _slots(self, page_offsets: Tensor, positions: Tensor) -> Tensor:
+        pages = self._batch.pages[page_offsets + positions // PAGE_SIZE]
+        return pages * PAGE_SIZE + positions % PAGE_SIZE
+
+    def _convolve(self, x: Tensor, tails: Tensor, taps: Tensor) -> Tensor:
+        """The causal convolution of each span, which continues its tail and leaves a new one."""
+        batch, kept = self._batch, tails.shape[1]
+        old_tails = tails[batch.state_slots].masked_fill_((batch.starts == 0)[:, None, None], 0)
+        # Lay each span behind its tail, so that the rows before a token are just above it.
+        behind = torch.arange(kept, device=x.device)
+        tail_starts = batch.first_rows + kept * torch.arange(len(old_tails), device=x.device)
+        windows = torch.arange(len(x), device=x.device) + kept * batch.row_spans
+        joined = x.new_empty(len(x) + kept * len(old_tails), x.shape[1])
+        joined[tail_starts[:, None] + behind] = old_tails
+        joined[windows + kept] = x
+        tails[batch.state_slots] = joined[(tail_starts + batch.lengths)[:, None] + behind]
+        taps = taps.view(kept + 1, -1)
+        total = x * taps[kept]
+        for tap in range(kept):
+            total.addcmul_(joined[windows + tap], taps[tap])
+        return total
+
+
+@cache  # so that a graph, which is captured after a first run, has no copy from the host in it
+def _frequencies(rope: Rope, device: str) -> Tensor:
+    return torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
+
+
+def _normalized(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def _rotated(heads: Tensor, angles: Angles | None) -> Tensor:
+    if angles is None:
+        return heads
+    cos, sin = (table[:, None] for table in angles)
+    a, b, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)

@@ -1,0 +1,93 @@
+"""Reading a checkpoint's tensors into PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.backends.interface import Activation, Floats, StoredTensor
+
+_STORED_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class TorchMatrix:
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class TorchExperts:
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    activation: Activation
+
+
+class TorchPacker:
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._tensors: list[Tensor] = []
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors)
+
+    def move_to(self, device: str) -> None:
+        """Move all that was packed, under the model that holds it."""
+        for tensor in self._tensors:
+            tensor.data = tensor.to(device)
+
+    def vector(self, values: Floats) -> Tensor:
+        return self._new(torch.float32, len(values)).copy_(_read(values, torch.float32))
+
+    def matrix(
+        self,
+        parts: Sequence[StoredTensor],
+        bias: Floats | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+        min_bits: int = 4,
+    ) -> TorchMatrix:
+        weight = self._stack(parts)
+        packed_bias = None
+        if bias is not None:
+            packed_bias = self._new(self._dtype, len(bias)).copy_(_read(bias, torch.float32))
+        return TorchMatrix(weight, packed_bias, activation, gated)
+
+    def experts(
+        self,
+        gates: Sequence[StoredTensor],
+        ups: Sequence[StoredTensor],
+        downs: Sequence[StoredTensor],
+        activation: Activation,
+    ) -> TorchExperts:
+        gate_up = self._stack([part for pair in zip(gates, ups, strict=True) for part in pair])
+        down = self._stack(downs)
+        for stacked in (gate_up, down):
+            stacked.data = stacked.unflatten(0, (len(downs), -1))
+        return TorchExperts(gate_up, down, activation)
+
+    def _stack(self, parts: Sequence[StoredTensor]) -> Tensor:
+        heights, columns = [part.shape[0] for part in parts], parts[0].shape[1]
+        stacked = self._new(self._dtype, sum(heights), columns)
+        for part, target in zip(parts, stacked.split(heights), strict=True):
+            floats = part if part.dtype in _STORED_TYPES else part.to_float32()
+            for first, data in floats.slices():
+                rows = _read(data, _STORED_TYPES[floats.dtype]).view(-1, columns)
+                target[first : first + len(rows)] = rows
+        return stacked
+
+    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        self._tensors.append(torch.empty(shape, dtype=dtype, device=self._device))
+        return self._tensors[-1]
+
+
+def _read(data: memoryview | Floats, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype)  # a copy: tensors cannot be read-only

@@ -6,7 +6,6 @@ from functools import partial
 from treadle.backends.interface import Model, Packer
 from treadle.config.model_config import ModelConfig, Shard
 from treadle.config.model_files import fetch_weights
-from treadle.models.bridge import bridged
 from treadle.models.checkpoint import Checkpoint, TensorSource
 from treadle.models.dummy import DummyCheckpoint
 from treadle.models.registry import check_supported
@@ -33,4 +32,4 @@ def model_builder(
     is_dummy = load_format == "dummy"
     source = DummyCheckpoint(config.dtype) if is_dummy else open_checkpoint(model_path, revision)
     weights = partial(Weights, config, shard, context_length or config.max_context_length, source)
-    return bridged(lambda packer: architecture(weights(packer)))
+    return lambda packer: architecture(weights(packer))

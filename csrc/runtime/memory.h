@@ -12,6 +12,17 @@ namespace treadle {
 
 using Memory = std::shared_ptr<uint8_t>;
 
+#ifdef __SANITIZE_ADDRESS__
+// The sanitizer sees the ends of heap blocks only.
+constexpr size_t kSlabBytes = 0;
+
+inline Memory map_memory(size_t bytes, bool = true) {
+    constexpr std::align_val_t kAlignment{64};
+    return Memory(new (kAlignment) uint8_t[bytes](), [=](uint8_t* p) { operator delete[](p, kAlignment); });
+}
+#else
+constexpr size_t kSlabBytes = 512 << 20;
+
 inline Memory map_memory(size_t bytes, bool huge_pages = true) {
     constexpr size_t kHugePage = 2 << 20;
     const size_t mapped = bytes + kHugePage;
@@ -24,6 +35,7 @@ inline Memory map_memory(size_t bytes, bool huge_pages = true) {
     uint8_t* aligned = static_cast<uint8_t*>(start) + -uintptr_t(start) % kHugePage;
     return Memory(aligned, [=](uint8_t*) { munmap(start, mapped); });
 }
+#endif
 
 // Packs allocations end to end, so that small ones share huge pages.
 class Arena {
@@ -31,7 +43,7 @@ public:
     Memory allocate(size_t bytes) {
         bytes = (bytes + 63) / 64 * 64;
         if (used_ + bytes > capacity_) {
-            capacity_ = std::max(bytes, size_t(512) << 20);
+            capacity_ = std::max(bytes, kSlabBytes);
             slab_ = map_memory(capacity_);
             used_ = 0;
         }

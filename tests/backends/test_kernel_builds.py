@@ -1,0 +1,53 @@
+"""The C++ kernel tests: for every instruction set, and under ASan and UBSan."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from treadle.backends.cpu import _native
+
+ROOT = Path(__file__).parents[2]
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def require(is_present, what):
+    if not is_present:
+        assert not os.environ.get("CI"), f"CI must install {what}"
+        pytest.skip(f"needs {what}")
+
+
+def run_kernel_test(name, flags, *options, emulator=()):
+    """Return the kernels that passed. The build folder is kept, so later runs are quick."""
+    folder = ROOT / "build" / f"kernel-test-{name}"
+    configure = ["cmake", "-S", ROOT, "-B", folder, "-DTREADLE_KERNEL_TEST=ON", *options]
+    for command in (
+        [*configure, f"-DCMAKE_CXX_FLAGS={flags}"],
+        ["cmake", "--build", folder, "--parallel", str(os.cpu_count())],
+        [*emulator, folder / "kernel_test"],
+    ):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return [line.partition(":")[0] for line in done.stdout.splitlines()]
+
+
+def test_this_cpus_kernels_under_sanitizers():
+    require(shutil.which("cmake"), "cmake")
+    assert run_kernel_test("sanitized", f"-O0 {SANITIZERS}") == _native.usable_kernels()
+
+
+def test_avx512_in_simde():
+    require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    assert "avx512" in run_kernel_test("simde", "-O0", "-DTREADLE_SIMDE=ON")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 needs to emulate ARM")
+def test_neon_in_qemu():
+    compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    require(compiler and qemu, "g++-aarch64-linux-gnu and qemu-user")
+    cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+    cross += [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    assert "neon" in run_kernel_test("neon", "-O1", *cross, emulator=[qemu, "-cpu", "max"])

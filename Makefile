@@ -1,0 +1,34 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+SOURCES := $(shell find src -type f -not -name '*.pyc')
+
+.PHONY: serve test lint benchmark
+
+# The default install, without PyTorch. ARGS takes further flags.
+serve: .venv-serve/installed
+	@.venv-serve/bin/treadle serve $(MODEL) $(ARGS)
+
+test: lint
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+benchmark: .venv/installed
+	.venv/bin/python -m benchmarks.compare $(ARGS)
+
+.venv-serve/installed: $(NATIVE) $(SOURCES)
+	$(PYTHON) -m venv .venv-serve
+	.venv-serve/bin/pip install --quiet .
+	touch $@
+
+# Python changes take effect at once. A change under csrc/ builds the kernels again.
+.venv/installed: $(NATIVE)
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[grpc,trace,gguf,test]'
+	.venv/bin/python -m compileall -q src
+	touch $@

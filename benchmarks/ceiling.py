@@ -1,0 +1,59 @@
+"""The least time that a workload could take on this machine."""
+
+import json
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.engines import PEERS
+from treadle.cli.workloads import Workload
+from treadle.config.model_config import ModelConfig, Shard
+
+
+@dataclass(frozen=True)
+class Machine:
+    read_gb_s: float
+    fp32_gflop_s: float
+    int8_gop_s: float
+    threads: int
+
+    @classmethod
+    def measure(cls) -> "Machine":
+        with tempfile.TemporaryDirectory() as folder:
+            program = Path(folder) / "roofline"
+            flags = ["-O2", "-march=native", "-fopenmp"]
+            subprocess.run(["cc", *flags, PEERS / "roofline.c", "-o", program], check=True)
+            return cls(**json.loads(subprocess.check_output([program])))
+
+    def least_seconds(
+        self, workload: Workload, config: ModelConfig, weight_bytes: int, *, quantized: bool
+    ) -> float:
+        """Prompts are bound by arithmetic, and decoding by that or by reading the weights."""
+        ops_per_second = 1e9 * (self.int8_gop_s if quantized else self.fp32_gflop_s)
+        counts = Shard().parameters(config)
+        unused = _unused_expert_parameters(config)
+        layer_ops = 2 * (counts.dense + counts.sensitive - unused)
+        head_ops = 2 * config.vocab_size * config.hidden_size
+        attending = [layer for layer in config.layers if layer.cache.kind != "recurrent"]
+        ops_per_position = sum(4 * layer.heads * layer.cache.head_dim for layer in attending)
+
+        def seconds_for(start: int, count: int) -> float:
+            return count * (layer_ops + ops_per_position * (start + count / 2)) / ops_per_second
+
+        shared, own = workload.shared_tokens, workload.prompt_tokens
+        steps = workload.output_tokens - 1
+        prompts = seconds_for(0, shared) + workload.requests * seconds_for(shared, own)
+        arithmetic = seconds_for(shared + own, steps) + (steps + 1) * head_ops / ops_per_second
+        read_share = 1 - unused / (counts.dense + counts.sensitive + counts.embedding)
+        reading = steps * weight_bytes * read_share / (1e9 * self.read_gb_s) / workload.streams
+        return prompts + workload.requests * max(arithmetic, reading)
+
+
+def _unused_expert_parameters(config: ModelConfig) -> int:
+    """The parameters that one token leaves untouched."""
+    layers = [layer for layer in config.layers if layer.experts]
+    chosen = config.raw.size("num_experts_per_tok") if layers else 0
+    return sum(3 * (each.experts - chosen) * each.expert_size for each in layers) * (
+        config.hidden_size
+    )

@@ -1,0 +1,78 @@
+"""Mean KL divergence from the fp32 model, for Treadle and llama.cpp on the same tokens.
+
+As in llama-perplexity, the text is cut into chunks of 512 tokens and their second halves count.
+"""
+
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.engines import THREADS, gguf_path
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.execution import Pools
+from treadle.cli.workloads import corpus_text
+from treadle.config.model_config import PAGE_SIZE, load_model_config
+from treadle.config.model_files import fetch_metadata
+from treadle.models.loader import model_builder
+
+CHUNK, SCORED_FROM = 512, 256
+
+
+class Reference:
+    def __init__(self, model: str, chunks: int) -> None:
+        self._model = model
+        ids = transformers.AutoTokenizer.from_pretrained(model).encode(
+            corpus_text()[: chunks * 4000]
+        )
+        self._chunks = torch.tensor(ids[: chunks * CHUNK]).view(chunks, CHUNK)
+        exact = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        with torch.no_grad():
+            logits = (exact(chunk[None]).logits[0, SCORED_FROM:-1] for chunk in self._chunks)
+            self._logprobs = [each.log_softmax(-1) for each in logits]
+
+    def treadle(self, quantization: str | None) -> tuple[float, int]:
+        """Its divergence, and its bytes of weights."""
+        config, pages = load_model_config(fetch_metadata(self._model)), CHUNK // PAGE_SIZE
+        backend = CpuBackend(config.layer_caches, Pools(pages), THREADS, quantization)
+        backend.load(model_builder(config, self._model, None))
+        divergences = []
+        for ids, exact in zip(self._chunks.tolist(), self._logprobs, strict=True):
+            backend.forward([(ids[:SCORED_FROM], 0, list(range(pages)), [], -1)], [])
+            span = (ids[SCORED_FROM:], SCORED_FROM, list(range(pages)), [], -1)
+            backend.forward([span], range(len(exact)))
+            for first in range(0, len(exact), backend.logit_rows):
+                rows = exact[first : first + backend.logit_rows]
+                backend.logits(first, len(rows))
+                buffer = backend._head.logits
+                logits = torch.frombuffer(buffer.floats(), dtype=torch.float32)
+                ours = logits.view(-1, buffer.stride)[: len(rows), : buffer.width].log_softmax(-1)
+                divergences.append((rows.exp() * (rows - ours)).sum(-1))
+        return torch.cat(divergences).mean().item(), backend.describe()["weight_bytes"]
+
+    def llama_cpp(self, cache: Path, precision: str) -> tuple[float, int]:
+        weights = gguf_path(cache, self._model, precision)
+        with tempfile.NamedTemporaryFile() as base:
+            base.writelines(self._as_llama_base())
+            base.flush()
+            command = [cache / "llama/bin/llama-perplexity", "-m", weights, "-t", str(THREADS)]
+            command += ["-c", str(CHUNK), "-b", str(CHUNK)]
+            command += ["--kl-divergence", "--kl-divergence-base", base.name]
+            log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+        return float(re.search(r"Mean +KLD: +([\d.]+)", log)[1]), weights.stat().st_size
+
+    def _as_llama_base(self) -> list[bytes]:
+        """The tokens, then each row as a scale, a floor and 16 bits for each logprob."""
+        vocabulary = self._logprobs[0].shape[1]
+        parts = [b"_logits_", struct.pack("<3i", CHUNK, vocabulary, len(self._chunks))]
+        parts.append(self._chunks.int().numpy().tobytes())
+        for row in torch.cat(self._logprobs).numpy():
+            floor, scale = row.max() - 16, 16 / 65535
+            codes = np.rint(np.clip((row - floor) / scale, 0, 65535)).astype("<u2")
+            parts += [struct.pack("<2f", scale, floor), codes.tobytes(), b"\0\0" * (vocabulary % 2)]
+        return parts

@@ -1,0 +1,73 @@
+"""Speed at the widths of other models, with random weights, and decoding at a long context."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks import engines
+from benchmarks.ceiling import Machine
+from benchmarks.engines import MODELS, PRECISIONS, prompt_source
+from treadle.cli.workloads import Workload
+from treadle.config.model_config import load_model_config
+from treadle.config.model_files import fetch_metadata
+
+
+def _shape(kind: str, layers: int, hidden: int, inner: int, heads: tuple[int, int, int]) -> dict:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner}
+    sizes |= zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)
+    common = {"dtype": "bfloat16", "tie_word_embeddings": True, "max_position_embeddings": 8192}
+    return {"model_type": kind, "vocab_size": 151_936} | sizes | common
+
+
+SHAPES = {
+    "Qwen2.5-1.5B": _shape("qwen2", 28, 1536, 8960, (12, 2, 128)),
+    "Llama-3.1-8B, 4 layers": _shape("llama", 4, 4096, 14336, (32, 8, 128))
+    | {"vocab_size": 128_256},
+    "Qwen3.5-0.8B": _shape("qwen3_5_text", 24, 1024, 3584, (8, 2, 256))
+    | {"vocab_size": 248_320, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "Qwen3-30B-A3B, 4 layers": _shape("qwen3_moe", 4, 2048, 6144, (32, 4, 128))
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+LOADS = [Workload("decode", 1, 1, 0, 4, 32), Workload("prefill", 1, 1, 0, 512, 1)]
+
+
+def measure_shape(name: str, precision: str, machine: Machine) -> None:
+    source = prompt_source(MODELS["135M"], 0)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+        shutil.copy(fetch_metadata(MODELS["135M"]) / "tokenizer.json", folder)
+        config, report = load_model_config(folder), []
+        with engines.treadle(folder, precision, "--load-format", "dummy") as engine:
+            weight_bytes = engine.post("/server_info")["weight_bytes"]
+            for load in LOADS:
+                seconds = engine.run(load, source)["seconds"][0]
+                quantized = precision != "16-bit"
+                least = machine.least_seconds(load, config, weight_bytes, quantized=quantized)
+                tokens = max(load.prompt_tokens, load.output_tokens)
+                report.append(f"{load.name} {tokens / seconds:.1f} tok/s ({least / seconds:.0%})")
+    print(f"{name}, {weight_bytes / 1e6:.0f} MB: {', '.join(report)}", flush=True)
+
+
+def measure_long_context(precision: str, machine: Machine) -> None:
+    model, load = MODELS["360M"], Workload("long", 1, 1, 0, 8000, 64)
+    kv_bytes = load_model_config(fetch_metadata(model)).kv_bytes_per_token * load.prompt_tokens
+    with engines.treadle(model, precision) as engine:
+        step_bytes = engine.post("/server_info")["weight_bytes"] + kv_bytes
+        result = engine.run(load, prompt_source(model, 0))
+    decode = 1000 / result["between_tokens_ms"]["median"]
+    prefill = 1000 * load.prompt_tokens / result["first_token_ms"]["median"]
+    share = decode * step_bytes / 1e9 / machine.read_gb_s
+    print(f"360M at 8,000 tokens: decode {decode:.1f} tok/s ({share:.0%}), prefill {prefill:.0f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("precision", nargs="?", choices=PRECISIONS, default="int8")
+    chosen, this_machine = parser.parse_args().precision, Machine.measure()
+    print(f"{this_machine}; shares of its ceiling are in brackets")
+    for shape in SHAPES:
+        measure_shape(shape, chosen, this_machine)
+    measure_long_context(chosen, this_machine)

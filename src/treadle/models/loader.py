@@ -5,7 +5,7 @@ from functools import partial
 
 from treadle.backends.interface import Model, Packer
 from treadle.config.model_config import ModelConfig, Shard
-from treadle.config.model_files import fetch_weights
+from treadle.config.model_files import fetch_metadata, fetch_weights, is_gguf
 from treadle.models.checkpoint import Checkpoint, TensorSource
 from treadle.models.dummy import DummyCheckpoint
 from treadle.models.registry import check_supported
@@ -15,7 +15,12 @@ _WHOLE = Shard()
 
 
 def open_checkpoint(model_path: str, revision: str | None) -> TensorSource:
-    return Checkpoint(fetch_weights(model_path, revision))
+    files = fetch_weights(model_path, revision)
+    if not is_gguf(model_path):
+        return Checkpoint(files)
+    from treadle.models.gguf import GgufCheckpoint
+
+    return GgufCheckpoint(fetch_metadata(model_path, revision), files)
 
 
 def model_builder(

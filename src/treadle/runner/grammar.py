@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.errors import RequestError
+from treadle.config.tokenizer_file import read_tokenizer_file
+from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenizedRequest
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Grammars:
     def _matcher(self, key: str) -> "LLMatcher":
         try:
             return self._matchers[key].result()
-        except (OSError, ValueError) as error:
+        except (ModelError, ValueError) as error:
             raise RequestError(f"grammars cannot use this model's tokenizer: {error}") from None
 
     def _compile(self, source: str) -> "LLMatcher":
@@ -68,7 +69,7 @@ class Grammars:
         with self._loading:
             if self._tokenizer is None:
                 self._tokenizer = LLTokenizer(
-                    (self._folder / "tokenizer.json").read_text(encoding="utf-8-sig"),
+                    read_tokenizer_file(self._folder).decode(),
                     n_vocab=self._vocab_size,
                     eos_token=list(self._eos_token_ids) or None,
                 )

@@ -53,6 +53,19 @@ async def server_info(
 ) -> dict[str, Any]:
     """The resolved arguments without the keys, what the scheduler said at start, and its load."""
     load, scheduler_info = await get_load(manager), scheduler_infos[0]
+    states = [_state(manager, scheduler_info, replica) for replica in load.replicas or [load]]
+    return {
+        **scheduler_info,
+        **manager.server_args.info(),
+        "model_path": load.model_path,
+        "tokenizer_path": manager.server_args.model_path,
+        "weight_version": load.weight_version,
+        "version": treadle_version(),
+        "internal_states": states,
+    }
+
+
+def _state(manager: TokenizerManager, scheduler_info: dict[str, Any], load: Load) -> dict[str, Any]:
     state = {
         "last_gen_throughput": load.generation_throughput,
         "memory_usage": {
@@ -65,15 +78,8 @@ async def server_info(
     }
     if manager.server_args.speculative_algorithm:
         state["avg_spec_accept_length"] = load.spec_accept_length
-    return {
-        **scheduler_info,
-        **manager.server_args.info(),
-        "model_path": load.model_path,
-        "tokenizer_path": manager.server_args.model_path,
-        "weight_version": load.weight_version,
-        "version": treadle_version(),
-        "internal_states": [state],
-    }
+    del state["replicas"], state["prompt_tokens"]
+    return state
 
 
 async def update_weights_from_disk(
@@ -83,7 +89,7 @@ async def update_weights_from_disk(
     fields = Fields(values)
     model_path = fields.string("model_path", "", _MAX_PATH_CHARS)
     if not model_path or not model_path.isprintable():
-        raise fields.must_be("model_path", "a folder or a hub id")
+        raise fields.must_be("model_path", "a folder, a GGUF file or a hub id")
     if fields.string("load_format", "auto") not in ("auto", "safetensors"):
         raise fields.must_be("load_format", "auto or safetensors")
     if not fields.boolean("flush_cache", True):

@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from treadle.config.model_files import read_json
+from treadle.config.tokenizer_file import named_tokens, read_tokenizer_file
 from treadle.errors import ModelError
 from treadle.text.fields import well_formed
 from treadle.text.vocabulary import Vocabulary
@@ -22,21 +23,14 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.folder = folder
         self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        self.backend = _load(folder / "tokenizer.json")
+        self.backend = _load(folder)
         self.backend.no_truncation()
         self.backend.no_padding()
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token`, `eos_token` and the like, by those names."""
-        named = read_json(self.folder / "special_tokens_map.json", optional=True)
-        named |= {name: token for name, token in self.config.items() if token}
-        texts = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in named.items()
-            if name.endswith("_token")
-        }
-        return {name: text for name, text in texts.items() if isinstance(text, str)}
+        return named_tokens(self.folder)
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
@@ -89,10 +83,9 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="replace")
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    content = read_tokenizer_file(folder)
     try:
-        return tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}") from None
+        return tokenizers.Tokenizer.from_buffer(content)
     except Exception as error:  # tokenizers raises no narrower class
-        raise ModelError(f"cannot read {path}: {error}") from None
+        raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None

@@ -7,25 +7,16 @@ from typing import Any
 
 import msgspec
 
+from treadle.config.tokenizer_file import AddedToken, TokenizerModel, read_tokenizer_file
 from treadle.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-    special: bool = False
-
-
-class _Model(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # BPE or Unigram
-
-
 class _TokenizerFile(msgspec.Struct):
-    model: _Model
-    added_tokens: list[_AddedToken] = []
+    model: TokenizerModel
+    added_tokens: list[AddedToken] = []
     decoder: dict[str, Any] | None = None
 
 
@@ -33,13 +24,11 @@ class Vocabulary:
     """Read from `tokenizer.json`, in the byte-level style or that of SentencePiece."""
 
     def __init__(self, folder: Path) -> None:
-        file = _read(folder / "tokenizer.json")
+        file = _read(folder)
         decoder = file.decoder or {"type": "no"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         convert = _converter(steps)
-        vocab = file.model.vocab
-        if isinstance(vocab, list):
-            vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
+        vocab = file.model.ids()
         size = 1 + max([*vocab.values(), *(token.id for token in file.added_tokens)])
         self._bytes = [b""] * size
         for piece, token_id in vocab.items():
@@ -60,14 +49,11 @@ class Vocabulary:
         return self._bytes[token_id] if token_id < len(self._bytes) else b""
 
 
-def _read(path: Path) -> _TokenizerFile:
+def _read(folder: Path) -> _TokenizerFile:
     try:
-        content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        return msgspec.json.decode(content, type=_TokenizerFile)
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
+        return msgspec.json.decode(read_tokenizer_file(folder), type=_TokenizerFile)
+    except ValueError as error:
+        raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
 
 
 def _converter(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:

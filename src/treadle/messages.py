@@ -3,6 +3,7 @@
     worker --ToScheduler--> scheduler --ToDetokenizer--> detokenizer --ToWorker--> worker
 
 Control replies take the same road as output, so they arrive after all that preceded them.
+With several replicas, a router stands in the scheduler's place on the way in.
 """
 
 from typing import Literal
@@ -139,6 +140,8 @@ class Load(Struct, kw_only=True):
     paused: bool
     model_path: str
     weight_version: str
+    prompt_tokens: int = 0  # so far, cached or not: what the hit rate is a share of
+    replicas: list["Load"] = []  # if there are several, of which this is the total
 
 
 class Submit(Message):
@@ -196,6 +199,22 @@ class ControlReply(Message, kw_only=True):
     message: str = ""
 
 
+class ReplicaState(Message, kw_only=True):
+    """What a replica tells the router whenever it changes. The counts are of requests."""
+
+    dp_rank: int
+    received: int = 0  # so far
+    open: int = 0
+    waiting: int = 0
+    free_slots: int = 0
+
+
+class UpdateVote(Message):
+    """A replica has loaded the new weights, or cannot. The router answers for them all."""
+
+    failure: str | None = None
+
+
 class Opened(Struct, omit_defaults=True):
     """What the detokenizer needs to know of a request before its first output."""
 
@@ -219,6 +238,7 @@ class WorkerOutput(Message):
 
 
 ControlCall = GetLoad | Abort | Pause | Continue | FlushCache | UpdateWeights
-ToScheduler = Submit | Cancel | ControlCall
+ToScheduler = Submit | Cancel | ControlCall | UpdateVote
+ToRouter = ToScheduler | ReplicaState | ControlReply
 ToDetokenizer = StepOutput | ControlReply
 ToWorker = WorkerOutput | ControlReply

@@ -26,8 +26,8 @@ def test_a_server_gets_what_was_planned(real_model, tmp_path, capsys, quantizati
         assert server.post("/v1/completions", body).json()["usage"]["total_tokens"] == 63
 
 
-def test_parallel_sizes_are_refused_in_one_line(tiny_model):
-    with Server(tiny_model, "--tp", 2) as server:
+def test_a_layout_that_cannot_work_is_refused_in_one_line(tiny_model):
+    with Server(tiny_model, "--pp", 3) as server:
         assert server.process.wait(PATIENCE) == 2
         (line,) = server.log().splitlines()
-    assert "--tp 2 can be planned but not served" in line
+    assert "--pp" in line and "2" in line

@@ -94,7 +94,7 @@ class FakeRunner:
         assert all(c.request is not request for chunks in self.unfinished for c in chunks)
         self.known.remove(request.key)
 
-    def update_weights(self, model_path):
+    def update_weights(self, model_path, confirm=None):
         assert not self.unfinished
         if model_path == "missing":
             raise ModelError("missing has no config.json")

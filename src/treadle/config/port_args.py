@@ -22,6 +22,9 @@ class PortArgs:
     tokenizer_ipc_name: str  # where this process's tokenizer manager gets its replies
     # With several workers: the stem of their reply addresses.
     tokenizer_worker_ipc_name: str | None = None
+    # Ranks use TCP: on this address, and on several nodes with a store on node 0 to meet at.
+    rank_host: str = "127.0.0.1"
+    store_address: tuple[str, int] | None = None
 
     @classmethod
     def init_new(cls, server_args: ServerArgs) -> Self:
@@ -38,6 +41,10 @@ class PortArgs:
             tokenizer_ipc_name=f"ipc://{directory}/tokenizer",
             tokenizer_worker_ipc_name=f"ipc://{directory}/worker" if has_workers else None,
         )
+
+    def replica_address(self, dp_rank: int) -> str:
+        """With several replicas, a router is at `scheduler_input_ipc_name` and each has its own."""
+        return f"{self.scheduler_input_ipc_name}-{dp_rank}"
 
     def remove(self) -> None:
         """Delete the directory and the sockets in it."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from treadle.config.command_line import Parser, add_flags, read_flags
 from treadle.config.flags import Flag, dashed, flag, flags_of
+from treadle.config.layout import check_layout
 from treadle.config.model_config import PAGE_SIZE
 from treadle.config.unknown_flags import unknown_flag_message
 from treadle.errors import ConfigError
@@ -22,9 +23,10 @@ _HTTP_ONLY = (
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _model = partial(flag, group="model")
+_backend = partial(flag, group="back end")
 _capacity = partial(flag, group="capacity", positive=True)
 _scheduling = partial(flag, group="scheduling")
-_parallel = partial(flag, group="parallelism (for `treadle plan` only)", positive=True)
+_parallel = partial(flag, group="parallelism", positive=True)
 _chat = partial(flag, group="requests and chat")
 _server = partial(flag, group="server")
 _telemetry = partial(flag, group="logs, metrics and traces")
@@ -39,15 +41,42 @@ class ServerArgs:
     """
 
     model_path: str = _model(
-        MISSING, "a Hugging Face model id or a folder", aliases=["--model"], metavar="MODEL"
+        MISSING,
+        "a Hugging Face model id, a folder, a GGUF file or REPO:QUANT",
+        aliases=["--model"],
+        metavar="MODEL",
     )
     _: KW_ONLY
     revision: str | None = _model(None, "the branch, tag or commit of a model on the hub")
+    load_format: Literal["auto", "dummy"] = _model(
+        "auto", "dummy uses random weights, to measure a model's shape without its files"
+    )
     served_model_name: str | None = _model(
         None, "the model's name in the API (default: its path)", metavar="NAME"
     )
     quantization: Literal["int8", "int4"] | None = _model(
         None, "quantize the weights while loading (default: use them as they are)"
+    )
+
+    backend: Literal["cpu", "torch"] | None = _backend(
+        None, "Treadle's CPU kernels, or PyTorch (default: torch on a GPU, else cpu)"
+    )
+    device: Literal["cpu", "cuda"] | None = _backend(
+        None, "where to compute (default: cuda if there is a GPU and the torch extra)"
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = _backend(
+        "auto", "PyTorch's type for weights, activations and KV; auto is 16 bits on a GPU, else 32"
+    )
+    mem_fraction_static: float | None = _backend(
+        None,
+        "most of a GPU's memory that weights and caches may take (default: 0.88)",
+        positive=True,
+        maximum=1,
+        metavar="FRACTION",
+    )
+    disable_cuda_graph: bool = _backend(False, "launch each kernel of a decode step by itself")
+    disable_overlap_schedule: bool = _backend(
+        False, "with PyTorch, plan a step only once the one before it has ended"
     )
 
     context_length: int | None = _capacity(
@@ -69,6 +98,14 @@ class ServerArgs:
     kv_cache_gb: float | None = _capacity(
         None, "the size of the KV pool in GiB (default: half of the spare memory)", metavar="GIB"
     )
+    max_window_tokens: int | None = _capacity(
+        None, "the size of the window layers' own pool in tokens (default: from the KV pool)"
+    )
+    max_state_slots: int | None = _capacity(
+        None,
+        "recurrent states kept, of running requests and of prefixes (default: from the KV pool)",
+        aliases=["--max-mamba-cache-size"],
+    )
     max_queued_requests: int | None = _capacity(
         None, "answer 503 when this many requests are waiting (default: no limit)"
     )
@@ -76,7 +113,9 @@ class ServerArgs:
         None, "compute threads (default: the physical cores that may be used)", maximum=1024
     )
 
-    chunked_prefill_size: int = _scheduling(256, "most prompt tokens in one step", positive=True)
+    chunked_prefill_size: int | None = _scheduling(
+        None, "most prompt tokens in one step (default: 256, or 2048 on a GPU)", positive=True
+    )
     schedule_policy: Literal["fcfs", "lpm"] = _scheduling(
         "fcfs", "who starts next: the first to come, or the longest cached prefix"
     )
@@ -98,6 +137,22 @@ class ServerArgs:
     tp_size: int = _parallel(1, "tensor-parallel ranks", aliases=["--tp", "--tensor-parallel-size"])
     pp_size: int = _parallel(1, "pipeline stages", aliases=["--pp", "--pipeline-parallel-size"])
     dp_size: int = _parallel(1, "replicas", aliases=["--dp", "--data-parallel-size"])
+    load_balance_method: Literal["cache_aware", "round_robin"] = _parallel(
+        "cache_aware", "how a request's replica is chosen: by cached prefix and load, or in turn"
+    )
+    nnodes: int = _parallel(1, "machines that share each replica's ranks; see --dist-init-addr")
+    node_rank: int = _parallel(
+        0, "this machine's number; node 0 serves the port", positive=False, minimum=0
+    )
+    dist_init_addr: str | None = _parallel(
+        None,
+        "where node 0 waits for the other nodes, on a trusted network",
+        aliases=["--nccl-init-addr"],
+        metavar="HOST:PORT",
+    )
+    dist_timeout: float = _parallel(
+        600.0, "how long nodes and ranks wait for each other at the start", **_seconds
+    )
 
     sampling_defaults: Literal["model", "openai"] = _chat(
         "model", "take unset sampling settings from generation_config.json, or use OpenAI's"
@@ -112,9 +167,9 @@ class ServerArgs:
         False, "turn chat markers inside messages into control tokens, as transformers does"
     )
     tool_call_parser: Literal[
-        "auto", "none", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"
+        "auto", "none", "hermes", "qwen", "qwen25", "qwen3_coder", "gemma4", "llama3", "mistral"
     ] = _chat("auto", "the model's tool-call format; auto reads it from the chat template")
-    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3", "mistral"] = _chat(
+    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3", "gemma4", "mistral"] = _chat(
         "auto", "the model's reasoning format; auto reads it from the chat template"
     )
 
@@ -205,6 +260,7 @@ class ServerArgs:
             self._check_has_effect(spec)
         self._check_names()
         self._check_token_budget()
+        check_layout(self)
         self.api_key = checked_key(self.api_key, "api_key")
         self.admin_api_key = checked_key(self.admin_api_key, "admin_api_key")
         self.allowed_origins = [_checked_origin(origin) for origin in self.allowed_origins]
@@ -214,10 +270,22 @@ class ServerArgs:
         return self.served_model_name or self.model_path
 
     @property
+    def prompt_tokens_per_step(self) -> int:
+        return self.chunked_prefill_size or (2048 if self.device == "cuda" else 256)
+
+    @property
     def num_pages(self) -> int:
         """The pages of the KV pool, once it is planned. The last may reach past its size."""
         assert self.max_total_tokens is not None, "the arguments are not planned yet"
         return -(-self.max_total_tokens // PAGE_SIZE)
+
+    @property
+    def num_window_pages(self) -> int:
+        return -(-(self.max_window_tokens or 0) // PAGE_SIZE)
+
+    @property
+    def num_state_slots(self) -> int:
+        return self.max_state_slots or 0
 
     def info(self) -> dict[str, Any]:
         """The fields that may be shown, in logs and in `/server_info`, as JSON values."""

@@ -4,9 +4,7 @@ import difflib
 
 _ALWAYS = "drop it, this is always on"
 _ADVICE = {
-    "use --kv-cache-gb or --max-total-tokens": (
-        "kv-cache-buffer-size-gb kv-cache-memory-bytes"
-    ),
+    "use --kv-cache-gb or --max-total-tokens": ("kv-cache-buffer-size-gb kv-cache-memory-bytes"),
     "use --mem-fraction-static": "gpu-memory-utilization",
     "use --disable-cuda-graph": "enforce-eager",
     "set CUDA_VISIBLE_DEVICES to choose the GPUs for --device cuda": "base-gpu-id gpu-id-step",
@@ -54,10 +52,10 @@ _ADVICE = {
     "drop it, the kernels follow from --backend and --device": (
         "attention-backend sampling-backend cuda-graph-max-bs enable-torch-compile"
     ),
-    "a model runs in one process on one machine; put a gateway in front of several servers": (
-        "ep ep-size expert-parallel-size nnodes node-rank dist-init-addr nccl-init-addr nccl-port "
-        "load-balance-method enable-dp-attention"
+    "--tp-size splits every expert, and --dp-size copies the whole model": (
+        "ep ep-size expert-parallel-size enable-expert-parallel enable-dp-attention"
     ),
+    "drop it, ranks take free ports; several machines meet at --dist-init-addr": "nccl-port",
     "end TLS at a proxy in front of --host and --port": "ssl-keyfile ssl-certfile ssl-ca-certs",
 }
 

@@ -6,12 +6,14 @@ Every child imports this module, so each function imports only what its own proc
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from treadle.config.machine import numa_share
 from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks
+from treadle.config.ranks import Ranks, local_ranks, rank_label
 from treadle.config.server_args import ServerArgs
 from treadle.launch.pipes import PipeWriter
 from treadle.telemetry.logs import configure_logging
@@ -79,8 +81,18 @@ def scheduler_main(
     ranks: Ranks,
     launcher: Launcher,
 ) -> None:
-    configure_logging(server_args.log_level)
+    configure_logging(server_args.log_level, rank_label(server_args, ranks))
+    peers = local_ranks(server_args)
+    if len(peers) > 1 and server_args.device == "cpu" and hasattr(os, "sched_setaffinity"):
+        # Before any thread starts or weight loads, so that the memory is local too.
+        os.sched_setaffinity(0, numa_share(peers.index(ranks), len(peers)))
     hook(server_args, port_args, ranks, launcher.pipe_writer)
+
+
+def router_main(server_args: ServerArgs, port_args: PortArgs, _launcher: Launcher) -> None:
+    from treadle.scheduler.router import Router
+
+    Router(server_args, port_args).event_loop()
 
 
 def detokenizer_main(

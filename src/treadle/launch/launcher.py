@@ -5,24 +5,28 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import asdict, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.config.devices import choose_backend, memory_for_plan
-from treadle.config.model_config import load_model_config
+from treadle.config.model_config import ModelConfig, Shard, load_model_config
 from treadle.config.model_files import fetch_metadata
-from treadle.config.planner import make_plan
+from treadle.config.planner import Plan, make_plan
 from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks
+from treadle.config.ranks import local_ranks, rank_label
 from treadle.config.server_args import ServerArgs
+from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch import hooks
-from treadle.launch.supervisor import Supervisor
-from treadle.models.registry import check_supported
+from treadle.launch.supervisor import Report, Supervisor
+from treadle.models.registry import check_supported, with_registered_models
 from treadle.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
+    from treadle.launch.nodes import Nodes
     from treadle.text.templates import TemplateManager
     from treadle.text.tokenizer_manager import TokenizerManager
 
@@ -52,27 +56,27 @@ def launch_subprocesses(
 
     The processes end with this one. On failure, none is left.
     """
-    configure_logging(server_args.log_level)
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
-    server_args = _planned(server_args, _num_prompts)
+    if server_args.node_rank:
+        raise ConfigError("the front end is on node 0: start other nodes with launch_server")
     supervisor = _supervisor or Supervisor()
     tokenizer_manager = None
     try:
-        port_args = PortArgs.init_new(server_args)
-        supervisor.own(Path(port_args.directory))
+        server_args, port_args, nodes = _prepare(server_args, supervisor, _num_prompts)
         # The weights take longest, so they load while this process does all the rest.
         arguments = (server_args, port_args)
-        ready = supervisor.spawn("scheduler").ask(
-            partial(hooks.scheduler_main, run_scheduler_process_func, *arguments, Ranks())
-        )
+        ready = _start_schedulers(run_scheduler_process_func, *arguments, supervisor)
+        if server_args.dp_size > 1:
+            supervisor.spawn("router").tell(partial(hooks.router_main, *arguments))
         supervisor.spawn("detokenizer").tell(
             partial(hooks.detokenizer_main, run_detokenizer_process_func, *arguments)
         )
         if _while_loading:
             _while_loading(*arguments)
         tokenizer_manager, template_manager = init_tokenizer_manager_func(*arguments)
-        scheduler_infos = [supervisor.wait_for(ready)]
-    except BaseException:
+        scheduler_infos = _ready_dicts(server_args, ready, supervisor)
+        scheduler_infos += nodes.wait_until_ready() if nodes else []
+    except BaseException as error:
+        _tell_other_nodes(error, supervisor)
         supervisor.close()
         if tokenizer_manager:
             tokenizer_manager.close()
@@ -83,22 +87,96 @@ def launch_subprocesses(
     return Launched(tokenizer_manager, template_manager, scheduler_infos, port_args)
 
 
+def launch_other_node(
+    server_args: ServerArgs, hook: hooks.RunSchedulerProcess, supervisor: Supervisor
+) -> Future[Report]:
+    """Join node 0 and load this node's ranks. The future is done when node 0 stops in order."""
+    try:
+        server_args, port_args, nodes = _prepare(server_args, supervisor, None)
+        assert nodes
+        ready = _start_schedulers(hook, server_args, port_args, supervisor)
+        for report in ready:  # node 0 may stop while they load
+            wait([report, nodes.stopped, supervisor.failure], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        if not nodes.stopped.done():
+            nodes.report_ready(_ready_dicts(server_args, ready, supervisor))
+    except BaseException as error:
+        _tell_other_nodes(error, supervisor)
+        raise
+    return nodes.stopped
+
+
 def for_worker(port_args: PortArgs, number: int) -> PortArgs:
     """What a further worker gets. It differs from worker 0's in the address for replies."""
     return replace(port_args, tokenizer_ipc_name=f"{port_args.tokenizer_worker_ipc_name}-{number}")
 
 
-def _planned(server_args: ServerArgs, num_prompts: int | None) -> ServerArgs:
-    if server_args.enable_trace:
-        from treadle.telemetry.trace_settings import check_trace_settings
+def _prepare(
+    args: ServerArgs, supervisor: Supervisor, num_prompts: int | None
+) -> tuple[ServerArgs, PortArgs, Nodes | None]:
+    """Settle the limits, with the other nodes if there are any, and allocate the addresses."""
+    configure_logging(args.log_level)
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+    args, model_config = _checked(args)
+    memory, nodes = memory_for_plan(args, model_config), None
+    if args.nnodes > 1:
+        from treadle.launch.nodes import Nodes
 
-        check_trace_settings(server_args.otlp_traces_endpoint)
-    model_config = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
-    server_args = choose_backend(server_args, model_config)
-    memory = memory_for_plan(server_args, model_config)
-    plan = make_plan(server_args, model_config, memory, num_prompts)
-    planned = plan.apply(server_args)
-    check_supported(model_config)
+        nodes = Nodes(args, model_config, supervisor)
+    if nodes and args.node_rank:
+        plan, store_address = nodes.join(memory)
+    else:
+        plan = _plan(args, model_config, memory, num_prompts)  # refuse early what cannot work
+        if nodes:
+            plan = _plan(args, model_config, min(memory, nodes.gather()), num_prompts)
+            store_address = nodes.welcome(plan)
     for notice in plan.notices:
         logger.warning("%s", notice)
-    return planned
+    args = plan.apply(args)
+    port_args = PortArgs.init_new(args)
+    supervisor.own(Path(port_args.directory))
+    if nodes:
+        port_args = replace(port_args, rank_host=nodes.own_host, store_address=store_address)
+    return args, port_args, nodes
+
+
+def _checked(args: ServerArgs) -> tuple[ServerArgs, ModelConfig]:
+    if args.enable_trace:
+        from treadle.telemetry.trace_settings import check_trace_settings
+
+        check_trace_settings(args.otlp_traces_endpoint)
+    if args.tp_size * args.pp_size > 1 and not find_spec("torch"):
+        raise ConfigError("--tp-size and --pp-size need PyTorch: pip install 'treadle[torch]'")
+    model_config = load_model_config(fetch_metadata(args.model_path, args.revision))
+    return choose_backend(args, model_config), model_config
+
+
+def _plan(args: ServerArgs, model: ModelConfig, memory: int, num_prompts: int | None) -> Plan:
+    plan = make_plan(args, model, memory, num_prompts)
+    Shard(tp_size=args.tp_size, pp_size=args.pp_size).check(model)
+    check_supported(model)
+    return plan
+
+
+def _start_schedulers(
+    hook: hooks.RunSchedulerProcess, args: ServerArgs, port_args: PortArgs, supervisor: Supervisor
+) -> list[Future[Report]]:
+    main = partial(hooks.scheduler_main, with_registered_models(hook), args, port_args)
+    return [
+        supervisor.spawn(f"scheduler {rank_label(args, ranks)}".strip()).ask(partial(main, ranks))
+        for ranks in local_ranks(args)
+    ]
+
+
+def _ready_dicts(
+    args: ServerArgs, ready: list[Future[Report]], supervisor: Supervisor
+) -> list[Report]:
+    return [
+        (asdict(ranks) if rank_label(args, ranks) else {}) | supervisor.wait_for(report)
+        for ranks, report in zip(local_ranks(args), ready, strict=True)
+    ]
+
+
+def _tell_other_nodes(error: BaseException, supervisor: Supervisor) -> None:
+    """They hear of the supervisor's failure. An interrupt is none."""
+    if isinstance(error, Exception):
+        supervisor.fail(error if isinstance(error, TreadleError) else EngineError(repr(error)))

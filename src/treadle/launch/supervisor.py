@@ -100,11 +100,17 @@ class Supervisor:
         self.failure.set_running_or_notify_cancel()
         self._children: list[Child] = []
         self._folders: list[Path] = []
+        self._closers: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        self._stop = weakref.finalize(self, _stop, os.getpid(), self._children, self._folders)
+        owned = (self._children, self._folders, self._closers)
+        self._stop = weakref.finalize(self, _stop, os.getpid(), *owned)
 
     def own(self, folder: Path) -> None:
         self._folders.append(folder)
+
+    def on_close(self, closer: Callable[[], None]) -> None:
+        """Have this called before the children are ended."""
+        self._closers.append(closer)
 
     def spawn(self, name: str) -> Child:
         """Start a child. The first thing it is told is a function to call with its `Launcher`."""
@@ -138,9 +144,13 @@ class Supervisor:
         self.close()
 
 
-def _stop(owner_pid: int, children: list[Child], folders: list[Path]) -> None:
+def _stop(
+    owner_pid: int, children: list[Child], folders: list[Path], closers: list[Callable[[], None]]
+) -> None:
     if os.getpid() != owner_pid:  # a fork of the owner is exiting
         return
+    for closer in closers:
+        closer()
     for child in children:
         child.kill()
     for child in children:

@@ -17,6 +17,15 @@ class Batch:
     targets: list[tuple[int, int]] = field(default_factory=list)
 
 
+@dataclass(slots=True)
+class Layout:
+    """All that a rank must know of a step. State slots are copied as (source, target)."""
+
+    restores: list[tuple[int, int]]
+    batches: list[Batch]
+    saves: list[tuple[int, int]]
+
+
 def cut_into_batches(chunks: list[Chunk], max_rows: int) -> Iterator[Batch]:
     """Batches are of even size, since a small last one would still read all the weights."""
     total = sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NoReturn, Protocol, Self
 
 from treadle.config.model_config import ModelConfig
 from treadle.messages import TokenizedRequest, TokenLogprob
@@ -47,10 +47,6 @@ class Chunk:
     state_slot: int = -1  # the request's working state
     restore_from: int = -1  # copy this slot into `state_slot` before the chunk
     save_to: int = -1  # copy `state_slot` into this one after the chunk
-    window_pages: list[int] = field(default_factory=list)
-    state_slot: int = -1
-    restore_from: int | None = None
-    save_to: int | None = None
 
 
 @dataclass(slots=True)
@@ -99,5 +95,15 @@ class Runner(Protocol):
     def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
         """Start a step. The returned function waits for its results, one per chunk."""
 
-    def update_weights(self, model_path: str) -> None:
-        """Swap in a checkpoint of the same shape, or raise `ModelError` and change nothing."""
+    def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
+        """Swap in a checkpoint of the same shape, or raise `ModelError` and change nothing.
+
+        `confirm` is called between reading the weights and swapping them in, and may raise too.
+        """
+
+
+class Follower(Protocol):
+    """The runner of a rank that does not decide."""
+
+    def follow(self, on_idle: Callable[[], None]) -> NoReturn:
+        """Do this rank's part of whatever the deciding rank runs."""

@@ -1,18 +1,19 @@
 """Runs the scheduler's steps on a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from treadle.backends.execution import CHOOSE, Backend, Draw, Drawn, Pools, Rules
+from treadle.backends.interface import Model, Packer
 from treadle.config.model_config import ModelConfig, Shard, load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.server_args import ServerArgs
 from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.loader import model_builder
-from treadle.runner.batches import cut_into_batches
+from treadle.runner.batches import Layout, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
@@ -128,24 +129,34 @@ class ModelRunner:
             self._grammars.remove(request.key)
 
     def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
-        backend = self._backend
-        backend.begin_step()
         if self.runs_ahead:
             chunks = [self._with_pending_token(chunk) for chunk in chunks]
-        for chunk in chunks:
-            if chunk.restore_from >= 0:
-                backend.copy_state(chunk.restore_from, chunk.state_slot)
-        results = [ChunkResult() for _ in chunks]
-        pending = self._compute(chunks, results)
-        for chunk in chunks:
-            if chunk.save_to >= 0:
-                backend.copy_state(chunk.state_slot, chunk.save_to)
+        return self.start(chunks, self.lay_out(chunks))
+
+    def lay_out(self, chunks: list[Chunk]) -> Layout:
+        return Layout(
+            [(chunk.restore_from, chunk.state_slot) for chunk in chunks if chunk.restore_from >= 0],
+            list(cut_into_batches(chunks, self._backend.forward_rows)),
+            [(chunk.state_slot, chunk.save_to) for chunk in chunks if chunk.save_to >= 0],
+        )
+
+    def start(self, chunks: list[Chunk], layout: Layout) -> Callable[[], list[ChunkResult]]:
+        results, pending = [ChunkResult() for _ in chunks], []
+        for targets in self._compute(layout):
+            if self.samples:
+                draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
+                pending.append((targets, self._backend.sample(draws)))
         if self.runs_ahead:
             keys = (chunks[i].request.key for targets, _ in pending for i, _ in targets)
             self._last_draws = {key: number for number, key in enumerate(keys)}
         return partial(self._collect, chunks, pending, results)
 
-    def update_weights(self, model_path: str) -> None:
+    def follow(self, layout: Layout) -> None:
+        """Do a rank's part of a step that another rank samples."""
+        for _ in self._compute(layout):
+            pass
+
+    def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
         config = load_model_config(fetch_metadata(model_path))
         # The limits, the KV memory and the tokenizer workers were all set up from the old config.
         old = self._config
@@ -155,7 +166,7 @@ class ModelRunner:
             raise ModelError(f"{model_path} differs from the running model in: {names}")
         self._load_format = "auto"
         try:
-            self._load(config, model_path, None)
+            self._load(config, model_path, None, confirm)
         except (MemoryError, OSError) as error:
             raise ModelError(f"cannot load {model_path}: {error!r}") from None
 
@@ -165,9 +176,23 @@ class ModelRunner:
 
         return Grammars(self._folder, self._config.vocab_size, self._config.eos_token_ids)
 
-    def _load(self, config: ModelConfig, model_path: str, revision: str | None) -> None:
+    def _load(
+        self,
+        config: ModelConfig,
+        model_path: str,
+        revision: str | None,
+        confirm: Callable[[], None] | None = None,
+    ) -> None:
         options = (self._shard, self._load_format, self._context_length)
-        self._backend.load(model_builder(config, model_path, revision, *options))
+        build = model_builder(config, model_path, revision, *options)
+
+        def build_and_confirm(packer: Packer) -> Model:
+            model = build(packer)
+            if confirm:
+                confirm()
+            return model
+
+        self._backend.load(build_and_confirm)
 
     def _with_pending_token(self, chunk: Chunk) -> Chunk:
         """A chunk that runs ahead computes the token that the step before is still choosing."""
@@ -175,19 +200,22 @@ class ModelRunner:
             return chunk
         return replace(chunk, token_ids=[*chunk.token_ids, ~self._last_draws[chunk.request.key]])
 
-    def _compute(self, chunks: list[Chunk], results: list[ChunkResult]) -> list[_Pending]:
-        backend, pending = self._backend, []
-        for batch in cut_into_batches(chunks, backend.forward_rows):
+    def _compute(self, layout: Layout) -> Iterator[list[tuple[int, int]]]:
+        """Run a step. Whenever logits are ready, yield the targets of their rows."""
+        backend = self._backend
+        backend.begin_step()
+        for source, target in layout.restores:
+            backend.copy_state(source, target)
+        for batch in layout.batches:
             backend.forward(batch.spans, batch.wanted_rows)
             if not self._shard.is_last_stage:
                 continue
             for first in range(0, len(batch.targets), backend.logit_rows):
                 targets = batch.targets[first : first + backend.logit_rows]
                 backend.logits(first, len(targets))  # every rank of the stage takes part
-                if self.samples:
-                    draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
-                    pending.append((targets, backend.sample(draws)))
-        return pending
+                yield targets
+        for source, target in layout.saves:
+            backend.copy_state(source, target)
 
     def _collect(
         self, chunks: list[Chunk], pending: list[_Pending], results: list[ChunkResult]

@@ -26,7 +26,7 @@ class Limits:
             context=args.context_length,
             requests=args.max_running_requests,
             tokens=args.max_tokens,
-            prompt_tokens=min(args.chunked_prefill_size, args.max_tokens),
+            prompt_tokens=min(args.prompt_tokens_per_step, args.max_tokens),
             free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
             stages=1 if runner.runs_ahead else runner.max_steps_in_flight,
@@ -37,3 +37,12 @@ class Limits:
         """Workers check this first, but one that a plug-in changed must not jam the queue."""
         if not 0 < length <= self.context:
             raise RequestError(f"the prompt must have 1 to {self.context} tokens, not {length}")
+
+
+def check_queue_room(limit: int, waiting: int, new: int, free_slots: int) -> None:
+    if waiting >= limit or waiting + new > limit + free_slots:
+        raise RequestError(
+            f"the queue is full: {waiting} waiting and {new} new requests "
+            f"under --max-queued-requests {limit}",
+            status=503,
+        )

@@ -3,12 +3,12 @@
 import gc
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks
+from treadle.config.ranks import Ranks, position_of, shard_of
 from treadle.config.server_args import ServerArgs
-from treadle.errors import EngineError, RequestError, TreadleError
+from treadle.errors import EngineError, ModelError, RequestError
 from treadle.ipc import Receiver
 from treadle.messages import (
     Abort,
@@ -23,13 +23,16 @@ from treadle.messages import (
     Submit,
     TokenizedRequest,
     ToScheduler,
+    UpdateVote,
     UpdateWeights,
 )
-from treadle.runner.interface import ChunkResult, Runner
+from treadle.runner.interface import ChunkResult, Follower, Runner
+from treadle.runner.updates import update_together
 from treadle.scheduler.batcher import Batcher, Step
 from treadle.scheduler.hybrid_cache import make_cache
-from treadle.scheduler.limits import Limits
+from treadle.scheduler.limits import Limits, check_queue_room
 from treadle.scheduler.outbox import Outbox
+from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.waiting_queue import WaitingQueue
@@ -42,6 +45,8 @@ class Scheduler:
 
     A subclass may override `check_request`, `rank_request`, `on_finish`, `info` and
     `self_check_during_idle`. They run between steps, so they should be quick.
+
+    Every rank has a scheduler, but only the first of each replica sees requests and decides.
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class Scheduler:
     ) -> None:
         self.server_args = server_args
         self.ranks = ranks
-        self._runner = runner or _load_runner(server_args)
+        self._runner = runner or _load_runner(server_args, port_args, ranks)
         self._limits = Limits.of(server_args, self._runner)
         self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
@@ -67,10 +72,9 @@ class Scheduler:
         self._updates: deque[UpdateWeights] = deque()  # each waits for the started requests
         self._paused = False
         self._model_path = server_args.model_path
-        self._inbox: Receiver[ToScheduler] = Receiver(
-            port_args.scheduler_input_ipc_name, ToScheduler
-        )
-        self._outbox = Outbox(port_args.detokenizer_ipc_name, weight_version="default")
+        self._decides = position_of(shard_of(server_args, ranks)) == 0
+        if self._decides:
+            self._connect(port_args)
 
     def check_request(self, request: TokenizedRequest) -> None:
         """Raise `RequestError` to refuse a request, and the others of the same call with it."""
@@ -102,12 +106,23 @@ class Scheduler:
     def event_loop(self) -> None:
         """Serve until the process ends."""
         gc.freeze()  # what start-up made lives for ever, so collections need not walk it
+        if not self._decides:
+            cast(Follower, self._runner).follow(self.self_check_during_idle)
         while True:
             self._turn(None)
 
     def close(self) -> None:
         self._inbox.close()
         self._outbox.close()
+        if self._router:
+            self._router.close()
+
+    def _connect(self, port_args: PortArgs) -> None:
+        address, replica = port_args.scheduler_input_ipc_name, self.ranks.dp_rank
+        self._router = RouterLink(address, replica) if self.server_args.dp_size > 1 else None
+        own_address = port_args.replica_address(replica) if self._router else address
+        self._inbox: Receiver[ToScheduler] = Receiver(own_address, ToScheduler)
+        self._outbox = Outbox(port_args.detokenizer_ipc_name, weight_version="default")
 
     def _turn(self, idle_timeout: float | None) -> None:
         """Handle what has arrived, then start a step, end one, or both."""
@@ -121,9 +136,12 @@ class Scheduler:
         started = not self._paused and self._start_step()
         if len(self._in_flight) >= (self._runner.max_steps_in_flight if started else 1):
             self._end_step()
+            self._tell_router()  # first, or the client's next request could overtake the news
             self._outbox.flush()
         while self._updates and (self._paused or not self._has_started_requests()):
-            self._update_weights(self._updates.popleft())
+            self._update_weights(self._updates[0])
+            self._updates.popleft()
+        self._tell_router()
         if not self._in_flight and (self._paused or not self._open):
             self._stats.went_idle()
             if not self._open:
@@ -131,6 +149,7 @@ class Scheduler:
 
     def _start_step(self) -> bool:
         self._batcher.admit(preempted_only=bool(self._updates))
+        self._tell_router()
         step = self._batcher.plan()
         if step.chunks:
             self._stats.step_started(step)
@@ -195,6 +214,8 @@ class Scheduler:
                 self._updates.append(message)
 
     def _submit(self, requests: list[TokenizedRequest]) -> None:
+        if self._router:
+            self._router.received += len(requests)
         try:
             self._check_room(len(requests))
             for request in requests:
@@ -211,17 +232,20 @@ class Scheduler:
         limit = self.server_args.max_queued_requests
         if limit is None:
             return
-        slots = 0
         if not self._paused and not self._updates:
             self._batcher.admit()  # what can start at once does not count as waiting
-            slots = self._limits.requests - len(self._batcher.running)
-        waiting = len(self._queue) + len(self._compiling)
-        if waiting >= limit or waiting + new > limit + slots:
-            raise RequestError(
-                f"the queue is full: {waiting} waiting and {new} new requests "
-                f"under --max-queued-requests {limit}",
-                status=503,
-            )
+        waiting, free_slots = self._queue_state()
+        check_queue_room(limit, waiting, new, free_slots)
+
+    def _queue_state(self) -> tuple[int, int]:
+        """How many requests wait, and how many more could start."""
+        is_held = self._paused or self._updates
+        free_slots = 0 if is_held else self._limits.requests - len(self._batcher.running)
+        return len(self._queue) + len(self._compiling), free_slots
+
+    def _tell_router(self) -> None:
+        if self._router:
+            self._router.report(len(self._open), *self._queue_state())
 
     def _accept(self, request: TokenizedRequest) -> None:
         sequence = Sequence(request, self._limits.context, self._cache.root)
@@ -271,8 +295,8 @@ class Scheduler:
 
     def _update_weights(self, call: UpdateWeights) -> None:
         try:
-            self._runner.update_weights(call.model_path)
-        except TreadleError as error:
+            update_together(self._runner, call.model_path, self._agree)
+        except ModelError as error:
             self._reply(call, str(error))
             return
         self._batcher.preempt_all()  # those paused in place hold K and V of the old weights
@@ -281,7 +305,21 @@ class Scheduler:
         self._outbox.weight_version = call.weight_version or self._outbox.weight_version
         self._reply(call)
 
+    def _agree(self, failure: str | None) -> str | None:
+        """Wait for the other replicas, which may have requests to finish, and go on answering."""
+        verdict = None if self._router else UpdateVote(failure)
+        if self._router:
+            self._router.vote(failure)
+        while verdict is None:
+            for message in self._inbox.receive():
+                verdict = message if isinstance(message, UpdateVote) else verdict
+                self._handle(message)
+            self._tell_router()
+            self._outbox.flush()
+        return verdict.failure
+
     def _reply(self, call: Control, failure: str | None = None) -> None:
+        self._tell_router()
         load = self._stats.load(
             compiling=len(self._compiling),
             paused=self._paused,
@@ -303,7 +341,12 @@ def _failure(error: RequestError) -> Finish:
     return Finish("abort", message=error.message, status=error.status)
 
 
-def _load_runner(args: ServerArgs) -> Runner:
-    from treadle.runner.model_runner import ModelRunner  # a fake runner needs no kernels
+def _load_runner(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> Runner:
+    # Imported here, as a fake runner needs no kernels and a lone rank no torch.
+    if args.tp_size * args.pp_size > 1:
+        from treadle.runner.parallel.start import start_rank
 
-    return ModelRunner.from_args(args)
+        return start_rank(args, port_args, ranks)
+    from treadle.runner.model_runner import ModelRunner
+
+    return ModelRunner.from_args(args, gpu=ranks.dp_rank)

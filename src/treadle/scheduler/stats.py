@@ -64,6 +64,7 @@ class Stats:
             paused=paused,
             model_path=model_path,
             weight_version=weight_version,
+            prompt_tokens=hits + self._prompt_tokens,
         )
 
     def _used_pages(self) -> int:

@@ -21,6 +21,7 @@ from treadle.errors import ConfigError
 from treadle.launch import hooks
 from treadle.launch.launcher import for_worker, launch_subprocesses
 from treadle.launch.supervisor import Child, Supervisor
+from treadle.server.launch_node import run_other_node
 from treadle.server.launch_port import Reservation
 from treadle.server.launch_signals import StopSignals
 from treadle.server.launch_warmup import execute_warmup
@@ -41,6 +42,8 @@ def launch_server(
     server_args = _checked_copy(server_args)
     _prepare_process()
     with StopSignals() as signals, ExitStack() as stack:
+        if server_args.node_rank:
+            return run_other_node(server_args, run_scheduler_process_func, signals)
         ports = _take_ports(server_args, stack)
         supervisor = stack.enter_context(Supervisor())
         children: list[Child] = []

@@ -33,6 +33,9 @@ def summary_lines(
         f"{args.max_running_requests} requests at once, {args.max_tokens} tokens per step",
         f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",
     ]
+    if len(scheduler_infos) > 1:
+        sizes = f"TP {args.tp_size}, PP {args.pp_size}, DP {args.dp_size}, nodes: {args.nnodes}"
+        lines.insert(2, f"Ranks: {sizes}; threads are per rank, and limits per replica")
     if not args.grpc_mode:
         url = f"http://{authority(reachable_host(args.host), args.port)}/v1/chat/completions"
         key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""

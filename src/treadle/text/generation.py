@@ -84,14 +84,14 @@ class Generation:
         self._unread: dict[int, Output] = {}
         self._due: dict[int, None] = {}  # an ordered set
         self._unfinished = len(sequences)
-        self._admitted = False
+        self._unadmitted = set(range(len(sequences)))  # replicas answer one by one
         self._failure: Finish | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def deliver(self, index: int, output: Output) -> None:
         """Take an output from the tokenizer manager."""
-        if not self._admitted:
-            self._admitted = True
+        if self._unadmitted:
+            self._unadmitted.discard(index)
             self._wake()
         finish = output.finish
         if not (finish or output.token_ids or output.text or output.prompt_logprobs):
@@ -110,7 +110,7 @@ class Generation:
         self._wake()
 
     async def wait_until_admitted(self) -> None:
-        while not self._admitted:
+        while self._unadmitted:
             await self._wait()
         self._raise_failure()
 

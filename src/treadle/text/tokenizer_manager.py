@@ -266,7 +266,9 @@ class TokenizerManager:
 
     def _receive(self) -> None:
         for message in self._receiver.receive(0):
-            self._probed_at = None
+            # Output shows that one replica lives, but only a reply that all of them do.
+            if self.server_args.dp_size == 1 or isinstance(message, ControlReply):
+                self._probed_at = None
             if isinstance(message, ControlReply):
                 reply = self._calls.get(message.call_id)
                 if reply and not reply.done():

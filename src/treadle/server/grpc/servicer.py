@@ -19,7 +19,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from treadle.config.model_files import METADATA_FILES, WEIGHT_INDEX
 from treadle.errors import RequestError
-from treadle.messages import Abort, FlushCache
+from treadle.messages import Abort, FlushCache, Load
 from treadle.server.grpc import generate
 from treadle.server.service import Service
 from treadle.text import operations
@@ -113,35 +113,38 @@ class SchedulerServicer:
         )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Any) -> pb.GetLoadsResponse:
-        if request.dp_rank:
-            raise RequestError(f"dp_rank must be 0, not {request.dp_rank}")
         load = await operations.get_load(self._manager)
-        requests = load.running_requests + load.queued_requests
-        usage = load.used_tokens / load.max_total_tokens
-        entry = pb.SchedulerLoad(
+        replicas = load.replicas or [load]
+        if not 0 <= request.dp_rank < len(replicas):
+            raise RequestError(f"dp_rank must be below {len(replicas)}, not {request.dp_rank}")
+        ranks = [request.dp_rank] if request.HasField("dp_rank") else range(len(replicas))
+        return pb.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(),
+            version=operations.treadle_version(),
+            dp_rank_count=len(replicas),
+            loads=[self._scheduler_load(rank, replicas[rank]) for rank in ranks],
+            aggregate=pb.AggregateMetrics(
+                total_running_reqs=load.running_requests,
+                total_waiting_reqs=load.queued_requests,
+                total_reqs=load.running_requests + load.queued_requests,
+                avg_token_usage=load.used_tokens / load.max_total_tokens,
+                avg_throughput=load.generation_throughput / len(replicas),
+            ),
+        )
+
+    def _scheduler_load(self, dp_rank: int, load: Load) -> pb.SchedulerLoad:
+        return pb.SchedulerLoad(
+            dp_rank=dp_rank,
             num_running_reqs=load.running_requests,
             num_waiting_reqs=load.queued_requests,
-            num_total_reqs=requests,
+            num_total_reqs=load.running_requests + load.queued_requests,
             num_used_tokens=load.used_tokens,
             num_waiting_uncached_tokens=min(load.queued_tokens, _INT32_MAX),
             max_total_num_tokens=load.max_total_tokens,
             max_running_requests=self._service.server_args.max_running_requests,
-            token_usage=usage,
+            token_usage=load.used_tokens / load.max_total_tokens,
             gen_throughput=load.generation_throughput,
             cache_hit_rate=load.cache_hit_rate,
-        )
-        return pb.GetLoadsResponse(
-            timestamp=datetime.now(UTC).isoformat(),
-            version=operations.treadle_version(),
-            dp_rank_count=1,
-            loads=[entry],
-            aggregate=pb.AggregateMetrics(
-                total_running_reqs=load.running_requests,
-                total_waiting_reqs=load.queued_requests,
-                total_reqs=requests,
-                avg_token_usage=usage,
-                avg_throughput=load.generation_throughput,
-            ),
         )
 
     async def GetTokenizer(

@@ -27,10 +27,13 @@ async def server_info(request: Request) -> Response:
 async def get_load(request: Request) -> Response:
     """One entry per replica, for load balancers."""
     load = await operations.get_load(http.get_manager(request))
-    entry = {
-        "dp_rank": 0,
-        "num_reqs": load.running_requests + load.queued_requests,
-        "num_waiting_reqs": load.queued_requests,
-        "num_tokens": load.used_tokens + load.queued_tokens,
-    }
-    return http.json_response([entry])
+    entries = [
+        {
+            "dp_rank": dp_rank,
+            "num_reqs": replica.running_requests + replica.queued_requests,
+            "num_waiting_reqs": replica.queued_requests,
+            "num_tokens": replica.used_tokens + replica.queued_tokens,
+        }
+        for dp_rank, replica in enumerate(load.replicas or [load])
+    ]
+    return http.json_response(entries)

@@ -1,0 +1,75 @@
+"""The TCP connection between the launcher of node 0 and that of another node: lines of JSON."""
+
+import socket
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from treadle.config.planner import Plan
+from treadle.messages import Message
+
+SECONDS_OF_SILENCE = 8  # after which the link counts as cut
+_LONGEST_LINE = 2**20
+
+
+class Hello(Message):
+    node_rank: int
+    settings: dict[str, Any]  # what must be the same on every node
+    memory_bytes: int
+
+
+class Welcome(Message):
+    plan: Plan
+    store_port: int
+
+
+class Ready(Message):
+    scheduler_infos: list[dict[str, Any]]
+
+
+class Goodbye(Message):
+    failure: str | None = None  # None is an orderly stop
+    is_refusal: bool = False  # the nodes' arguments cannot work
+
+
+NodeMessage = Hello | Welcome | Ready | Goodbye
+
+
+class NodeLink:
+    def __init__(self, connection: socket.socket) -> None:
+        self.own_host: str = connection.getsockname()[0]
+        self.peer_host: str = connection.getpeername()[0]
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+        # The kernels exchange the heartbeats, so a busy process cannot be taken for a dead one.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (
+            ("TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE", 1),
+            ("TCP_KEEPINTVL", 1),
+            ("TCP_KEEPCNT", SECONDS_OF_SILENCE - 1),
+            ("TCP_USER_TIMEOUT", SECONDS_OF_SILENCE * 1000),
+        ):
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def send(self, message: NodeMessage) -> None:
+        """A broken link is noticed by `receive`, not here."""
+        with suppress(OSError):
+            self._socket.sendall(msgspec.json.encode(message) + b"\n")
+
+    def receive(self, timeout: float | None = None) -> NodeMessage | None:
+        """The next message, or None if the peer is gone, late or not a node."""
+        try:
+            self._socket.settimeout(timeout)
+            line = self._lines.readline(_LONGEST_LINE)
+            message: NodeMessage = msgspec.json.decode(line, type=NodeMessage)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+        return message
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that reads
+        self._lines.close()
+        self._socket.close()

@@ -1,0 +1,1 @@
+"""One model on several ranks. A single rank imports none of this."""

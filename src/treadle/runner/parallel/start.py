@@ -1,0 +1,57 @@
+"""Joining the other ranks of a replica, and loading this one's part of the model."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from treadle.config.model_config import Shard
+from treadle.config.port_args import PortArgs
+from treadle.config.ranks import Ranks, local_ranks, position_of, shard_of, stage_of
+from treadle.config.server_args import ServerArgs
+from treadle.runner.model_runner import ModelRunner
+from treadle.runner.parallel.collectives import CpuCollectives, GpuCollectives
+from treadle.runner.parallel.neighbours import Neighbours
+from treadle.runner.parallel.peers import Peers, open_store
+from treadle.runner.parallel.runner import ParallelRunner
+
+
+def start_rank(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> ParallelRunner:
+    shard, local_number = shard_of(args, ranks), local_ranks(args).index(ranks)
+    position, size = position_of(shard), args.tp_size * args.pp_size
+    neighbours = None
+    if args.device != "cuda" and size // args.nnodes % args.tp_size == 0:
+        stem = f"{port_args.directory}/rank-{ranks.dp_rank}"
+        neighbours = Neighbours(stem, position, stage_of(shard))
+    timeout = timedelta(seconds=args.dist_timeout)
+    shared = open_store(port_args, args.node_rank == local_number == 0, timeout)
+    store = dist.PrefixStore(f"replica {ranks.dp_rank}", shared)
+    peers = Peers(store, position, size, port_args.rank_host, timeout)  # waits for all the ranks
+    if neighbours:
+        neighbours.connect()
+    if args.backend == "cpu":
+        torch.set_num_threads(1)  # the kernels have threads of their own
+    dtype = torch.float32 if args.backend == "cpu" else getattr(torch, args.dtype)
+    collectives = (
+        _over_nccl(args, store, shard, dtype, torch.device("cuda", local_number))
+        if args.device == "cuda"
+        else CpuCollectives(peers, shard, dtype, neighbours)
+    )
+    local = ModelRunner.from_args(args, shard, collectives, local_number)
+    return ParallelRunner(local, peers, args.pp_size)
+
+
+def _over_nccl(
+    args: ServerArgs, store: dist.Store, shard: Shard, dtype: torch.dtype, device: torch.device
+) -> GpuCollectives:
+    if args.nnodes == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(device)
+    nccl: Any = dist.ProcessGroupNCCL
+
+    def new_group(name: str, rank: int, size: int) -> Any:
+        return nccl(dist.PrefixStore(name, store), rank, size, nccl.Options())
+
+    return GpuCollectives(new_group, shard, dtype, device)

@@ -1,0 +1,85 @@
+"""Which replica gets a request: the one that has its prefix, unless that one is much busier."""
+
+from collections import OrderedDict
+
+from treadle.config.model_config import PAGE_SIZE
+from treadle.config.server_args import ServerArgs
+from treadle.messages import ReplicaState, TokenizedRequest
+
+# A replica's cost is (its open requests + _BASE) * (1 + _MISS * the uncached share of the prompt).
+# So a full hit outweighs 4 open requests beside an idle replica, and half as many again under load.
+_BASE = 8
+_MISS = 0.5
+# A match that is short by both measures, such as a chat template's preamble, draws no traffic.
+_LEAST_SHARE = 0.25
+_LEAST_TOKENS = 256
+
+
+class Replica:
+    """What the router knows of one replica. Its view of the cache is a guess from the prompts."""
+
+    def __init__(self, args: ServerArgs) -> None:
+        assert args.max_running_requests, "the arguments are not planned"
+        self.state = ReplicaState(dp_rank=0, free_slots=args.max_running_requests)
+        self.sent = 0
+        self._most_pages = 0 if args.disable_radix_cache else args.num_pages
+        self._pages: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+
+    @property
+    def waiting(self) -> int:
+        return self.state.waiting + max(0, self._unheard - self.state.free_slots)
+
+    @property
+    def free_slots(self) -> int:
+        return max(0, self.state.free_slots - self._unheard)
+
+    def cost(self, pages: list[int]) -> float:
+        matched = next((i for i, page in enumerate(pages) if page not in self._pages), len(pages))
+        share = matched / max(1, len(pages))
+        if share < _LEAST_SHARE and matched * PAGE_SIZE < _LEAST_TOKENS:
+            share = 0
+        return (self.state.open + self._unheard + _BASE) * (1 + _MISS * (1 - share))
+
+    def remember(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # as in the cache, a prefix outlives what follows it
+            self._pages[page] = None
+            self._pages.move_to_end(page)
+        while len(self._pages) > self._most_pages:
+            self._pages.popitem(last=False)
+
+    def forget_all(self) -> None:
+        self._pages.clear()
+
+    @property
+    def _unheard(self) -> int:
+        """The requests that were sent after its last report."""
+        return self.sent - self.state.received
+
+
+class Routing:
+    def __init__(self, args: ServerArgs) -> None:
+        self.replicas = [Replica(args) for _ in range(args.dp_size)]
+        self._takes_turns = args.load_balance_method == "round_robin"
+        self._by_last_use = list(range(args.dp_size))  # ties go to the first
+
+    def assign(self, request: TokenizedRequest) -> int:
+        """Choose a replica, and count the request as sent to it."""
+        chosen = self._by_last_use[0]
+        if not self._takes_turns:
+            pages = _page_hashes(request)
+            # No prefix is worth waiting for while another replica could start the request.
+            with_room = [i for i in self._by_last_use if self.replicas[i].free_slots]
+            chosen = min(with_room or self._by_last_use, key=lambda i: self.replicas[i].cost(pages))
+            self.replicas[chosen].remember(pages)
+        self.replicas[chosen].sent += 1
+        self._by_last_use.remove(chosen)
+        self._by_last_use.append(chosen)
+        return chosen
+
+
+def _page_hashes(request: TokenizedRequest) -> list[int]:
+    """One for each whole page of the prompt, which stands for all that is before it too."""
+    ids, hashes = request.input_ids, [hash(request.cache_salt)]
+    for end in range(PAGE_SIZE, len(ids) + 1, PAGE_SIZE):
+        hashes.append(hash((hashes[-1], *ids[end - PAGE_SIZE : end])))
+    return hashes[1:]

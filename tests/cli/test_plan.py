@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.config.shapes import write_shape
+from tests.config.shapes import RECURRENT, write_shape
 from treadle.cli.main import main
 
 
@@ -33,6 +33,26 @@ def test_the_table_shows_each_limit_what_set_it_and_the_memory(qwen, capsys):
     assert "threads 3 --threads" in lines
     assert "weights 2.88 GiB bfloat16" in lines
     assert any(line.startswith("note: context_length is") for line in lines)
+
+
+def test_the_table_shows_the_state_slots_and_each_rank(tmp_path, capsys):
+    flags = [
+        "--memory-gb",
+        "16",
+        "--pp",
+        "2",
+        "--max-state-slots",
+        "9",
+        "--max-total-tokens",
+        "4096",
+    ]
+    assert main(["plan", str(write_shape(tmp_path, RECURRENT)), *flags]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "max_state_slots 9 --max-state-slots" in lines
+    assert "max_running_requests 3 the state slots, at 3 each" in lines
+    assert "state slots 173.4 MiB 19.3 MiB each" in lines
+    assert "node pp_rank tp_rank layers weights caches" in lines
+    assert "0 1 0 12 959.0 MiB 110.7 MiB" in lines
 
 
 def test_a_model_that_cannot_be_served_is_planned_with_a_notice(tmp_path, capsys):

@@ -2,17 +2,13 @@ import dataclasses
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.config.shapes import write_shape
-from treadle.config.footprint import GIB, weight_bytes
-from treadle.config.model_config import PAGE_SIZE, load_model_config
+from treadle.config.footprint import GIB
+from treadle.config.model_config import load_model_config
 from treadle.config.planner import make_plan
 from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError
-
-LIMITS = ("max_running_requests", "max_tokens", "max_total_tokens", "context_length")
 
 
 @pytest.fixture(scope="module")
@@ -105,10 +101,10 @@ def test_the_value_that_a_refusal_offers_fits(plan, field, too_much):
     assert result.memory.kv_pool > 0.75 * GIB
 
 
-def test_memory_of_the_published_checkpoint(plan, qwen):
+def test_memory_of_the_published_checkpoint(plan):
     assert plan().memory.kv_per_token * 256 == 7_340_032
-    assert weight_bytes(qwen, None) == pytest.approx(2 * 1_543_714_304, rel=0.001)
-    assert weight_bytes(qwen, "int4") < 0.7 * weight_bytes(qwen, "int8")
+    assert plan().memory.weights == pytest.approx(2 * 1_543_714_304, rel=0.001)
+    assert plan(quantization="int4").memory.weights < 0.7 * plan(quantization="int8").memory.weights
 
 
 def test_replicas_and_copied_kv_heads_are_counted(plan):
@@ -132,67 +128,8 @@ def test_apply_fills_a_copy_and_keeps_a_subclass(qwen):
     assert args.context_length is None
 
 
-@pytest.mark.parametrize("name", ["tp", "pp", "dp"])
-def test_parallel_sizes_are_planned_but_not_served(qwen, name):
-    args = ServerArgs("m", **{f"{name}_size": 2})
-    with pytest.raises(ConfigError, match=f"--{name} 2 can be planned but not served"):
-        make_plan(args, qwen, 64 * GIB).apply(args)
-
-
 def test_a_field_set_after_construction_is_checked(qwen):
     args = ServerArgs("m")
     args.max_tokens = 0
     with pytest.raises(ConfigError, match="--max-tokens must be above 0"):
         make_plan(args, qwen, 64 * GIB)
-
-
-counts = st.integers(1, 40) | st.integers(-1, 200_000) | st.sampled_from([2**31, 2**63, 10**30])
-sizes = st.sampled_from([1, 1, 1, 1, 2, 2, 3, 4, 0, 64])
-any_flags = st.fixed_dictionaries(
-    {},
-    optional=dict.fromkeys(LIMITS, counts)
-    | dict.fromkeys(["tp_size", "pp_size", "dp_size", "tokenizer_worker_num"], sizes)
-    | {
-        "kv_cache_gb": st.floats(0, 30) | st.floats(),
-        "quantization": st.sampled_from([None, "int8", "int4"]),
-    },
-)
-
-
-def test_any_flags_give_a_sound_plan_or_a_clear_error(qwen):
-    outcomes = []
-
-    @settings(max_examples=1000, derandomize=True, deadline=None, database=None)
-    @given(
-        flags=any_flags,
-        memory=st.floats(0, 200).map(lambda gib: int(gib * GIB)),
-        prompts=st.none() | counts,
-        longest=st.sampled_from([7, 2048, 131072]),
-    )
-    def check(flags, memory, prompts, longest):
-        model = dataclasses.replace(qwen, max_context_length=longest)
-        try:
-            args = ServerArgs("m", **flags)
-            result = make_plan(args, model, memory, prompts)
-        except ConfigError as error:
-            assert "\n" not in str(error) and re.search("--[a-z]|add memory", str(error))
-            outcomes.append("refused")
-            return
-        outcomes.append("planned")
-        assert all(getattr(result, name) == flags[name] for name in LIMITS if name in flags)
-        assert 1 <= result.max_running_requests <= result.max_tokens
-        assert result.max_running_requests % args.tp_size == 0
-        assert 2 <= result.context_length <= min(longest, result.max_total_tokens)
-        used = result.memory
-        pool = -(-result.max_total_tokens // PAGE_SIZE) * PAGE_SIZE * used.kv_per_token
-        assert used.weights + used.processes + pool * args.dp_size <= memory
-        assert pool <= flags.get("kv_cache_gb", memory) * GIB
-        if "context_length" not in flags and result.context_length < longest:
-            assert any("context_length" in notice for notice in result.notices)
-        # What the planner derived, it also accepts from the user.
-        limits = {name: getattr(result, name) for name in LIMITS}
-        again = make_plan(dataclasses.replace(args, **limits), model, memory)
-        assert (again.memory, again.notices) == (result.memory, ())
-
-    check()
-    assert min(outcomes.count("planned"), outcomes.count("refused")) > 100

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from tests.scheduler.fake_runner import FakeRunner, hashed
+from tests.scheduler.fake_runner import FakeRunner, Work, hashed
 from treadle.config.model_config import PAGE_SIZE
 from treadle.config.port_args import PortArgs
 from treadle.config.ranks import Ranks
@@ -70,6 +70,23 @@ class Reply:
         self.stats, self.finish = output.stats, output.finish
 
 
+class Recording:
+    """The real runner, with a record of its steps, and room for drafts on any machine."""
+
+    free_tokens_per_step = 16
+
+    def __init__(self, runner):
+        self._runner = runner
+        self.steps = []
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def submit(self, chunks):
+        self.steps.append([Work(c.request.key, c.start, c.end, len(c.draft), "") for c in chunks])
+        return self._runner.submit(chunks)
+
+
 class Rig:
     def __init__(self, pages=256, runner=None, scheduler_class=Scheduler, **flags):
         tokens = pages * PAGE_SIZE
@@ -83,6 +100,7 @@ class Rig:
         self.scheduler = scheduler_class(self.args, ports, Ranks(), self.runner)
         self._sender = Sender(ports.scheduler_input_ipc_name)
         self.submitted = []
+        self.requests = {}
         self.replies = {}
         self.control_replies = {}
         self.messages = 0
@@ -95,6 +113,7 @@ class Rig:
 
     def submit(self, *requests):
         self.submitted += [r.key for r in requests]
+        self.requests |= {r.key: r for r in requests}
         self.send(Submit(list(requests)))
 
     def call(self, control):

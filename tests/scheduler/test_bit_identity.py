@@ -6,8 +6,7 @@ from itertools import cycle
 
 import pytest
 
-from tests.scheduler.fake_runner import Work
-from tests.scheduler.rig import Rig, request
+from tests.scheduler.rig import Recording, Rig, request
 from treadle.messages import LogprobOptions
 from treadle.runner.model_runner import ModelRunner
 from treadle.scheduler.ngram import NgramDrafter
@@ -31,23 +30,6 @@ SAMPLINGS = {
         "repetition_penalty": 1.05,
     },
 }
-
-
-class Recording:
-    """The real runner, with a record of its steps, and room for drafts on any machine."""
-
-    free_tokens_per_step = 16
-
-    def __init__(self, runner):
-        self._runner = runner
-        self.steps = []
-
-    def __getattr__(self, name):
-        return getattr(self._runner, name)
-
-    def submit(self, chunks):
-        self.steps.append([Work(c.request.key, c.start, c.end, len(c.draft), "") for c in chunks])
-        return self._runner.submit(chunks)
 
 
 def subject(key, prompt_start=1, **fields):

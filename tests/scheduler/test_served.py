@@ -40,6 +40,30 @@ def test_samples_share_their_prompt_and_survive_preemption(server, tiny_server):
         assert logprobs(result) == logprobs(generate(tiny_server, prompt, 100))
 
 
+def test_an_agent_reuses_more_of_a_recurrent_model_each_turn(tmp_path):
+    layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    layers |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    write_tiny_model(
+        tmp_path, architectures=["Qwen3_5ForCausalLM"], model_type="qwen3_5_text", **layers
+    )
+    messages, totals = [], []
+    with serve(tmp_path, "--load-format", "dummy", "--threads", 1) as server:
+        assert server.get("/server_info").json()["max_state_slots"] >= 48
+        for turn in range(10):
+            billing = f"x-anthropic-billing-header: cc_version=2.1; cch={turn};"
+            system = [{"type": "text", "text": part} for part in (billing, "Be brief. " * 40)]
+            messages += [
+                {"role": "system", "content": f"This is turn {turn}."},
+                {"role": "user", "content": f"Tell me more about {turn}. " * 8},
+            ]
+            body = {"system": system, "messages": messages, "max_tokens": 20}
+            usage = server.post("/v1/messages", body).json()["usage"]
+            assert not totals or totals[-1] - 40 < usage["cache_read_input_tokens"] <= totals[-1]
+            totals.append(usage["cache_read_input_tokens"] + usage["input_tokens"])
+            messages.append({"role": "assistant", "content": "Not what it wrote."})
+    assert totals[-1] > 900
+
+
 def test_a_full_size_request_fits_after_dropped_streams(server):
     with ExitStack() as streams:
         for i in range(6):

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 
-from treadle.config import machine
+from treadle.config import footprint
 from treadle.config.command_line import Parser, add_option, number
+from treadle.config.devices import choose_backend, memory_for_plan
 from treadle.config.footprint import GIB, format_bytes
-from treadle.config.model_config import load_model_config
+from treadle.config.model_config import ModelConfig, load_model_config
 from treadle.config.model_files import fetch_metadata
-from treadle.config.planner import Plan, make_plan
+from treadle.config.planner import Plan, make_plan, threads_per_rank
 from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError, ModelError
 from treadle.models.registry import check_supported
@@ -33,7 +34,7 @@ def build_parser() -> Parser:
         "--memory-gb",
         type=number(float),
         metavar="GIB",
-        help="plan for a machine with this much memory (default: what is available here)",
+        help="plan for machines, or GPUs, with this much free memory (default: what is here)",
     )
     add_option(group, "--json", action="store_true", help="print JSON instead of a table")
     ServerArgs.add_cli_args(parser)
@@ -44,7 +45,8 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = ServerArgs.from_cli_args(args)
     model = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
-    memory = int(args.memory_gb * GIB) if args.memory_gb else machine.available_memory()
+    server_args = choose_backend(server_args, model)
+    memory = int(args.memory_gb * GIB) if args.memory_gb else memory_for_plan(server_args, model)
     try:
         plan = make_plan(server_args, model, memory, args.num_prompts)
     except ConfigError as error:
@@ -56,31 +58,64 @@ def run(argv: list[str]) -> int:
     except ModelError as error:  # its sizes are still worth knowing
         plan = dataclasses.replace(plan, notices=(*plan.notices, f"cannot be served: {error}"))
 
-    threads = server_args.threads or machine.default_threads()
+    threads = threads_per_rank(server_args)
     threads_set_by = "--threads" if server_args.threads else "this machine's CPUs"
+    ranks = _ranks(server_args, model, plan)
     if args.json:
         report = {"model_path": server_args.model_path, "threads": threads}
         report |= dataclasses.asdict(plan) | {"set_by": plan.set_by | {"threads": threads_set_by}}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | {"ranks": ranks}, indent=2))
         return 0
     print(f"{server_args.model_path}\n\n{'limit':22}{'value':>12}  set by")
     for name, source in plan.set_by.items():
         print(f"{name:22}{getattr(plan, name):>12,}  {source}")
-    print(f"{'threads':22}{threads:>12,}  {threads_set_by}\n")
-    _print_memory(plan, server_args.quantization or model.dtype)
+    each = ", for each rank" if footprint.local_ranks(server_args) > 1 else ""
+    print(f"{'threads':22}{threads:>12,}  {threads_set_by}{each}\n")
+    _print_memory(plan, server_args, footprint.weight_type(server_args, model))
+    if len(ranks) > 1:
+        _print_ranks(ranks)
     for notice in plan.notices:
         print(f"\nnote: {notice}")
     return 0
 
 
-def _print_memory(plan: Plan, weight_type: str) -> None:
+def _ranks(args: ServerArgs, model: ModelConfig, plan: Plan) -> list[dict[str, int]]:
+    """What each rank of a replica holds."""
+    shards, ranks = footprint.shards_of(args), []
+    for rank, shard in enumerate(shards):
+        costs = footprint.Footprint.of([shard], args, model)
+        pools = plan.max_total_tokens, plan.max_window_tokens or 0, plan.max_state_slots or 0
+        ranks.append(
+            {
+                "node": rank * args.nnodes // len(shards),
+                "pp_rank": shard.pp_rank,
+                "tp_rank": shard.tp_rank,
+                "layers": len(shard.layers(model)),
+                "weights": costs.weights,
+                "caches": costs.cache_bytes(*pools),
+            }
+        )
+    return ranks
+
+
+def _print_memory(plan: Plan, args: ServerArgs, weight_type: str) -> None:
     memory = plan.memory
-    unused = memory.available - memory.weights - memory.kv_pool - memory.processes
-    for name, size, remark in (
-        ("memory", memory.available, "available"),
-        ("  weights", memory.weights, weight_type),
-        ("  KV pool", memory.kv_pool, f"{memory.kv_per_token:,} bytes a token, taken as it fills"),
-        ("  processes", memory.processes, ""),
-        ("  left over", unused, ""),
-    ):
-        print(f"{name:22}{format_bytes(size):>12}  {remark}".rstrip())
+    parts = [
+        ("weights", memory.weights, weight_type),
+        ("KV pool", memory.kv_pool, f"{memory.kv_per_token:,} bytes a token, taken as it fills"),
+        ("window pool", memory.window_pool, f"{memory.window_per_token:,} bytes a token"),
+        ("state slots", memory.states, f"{format_bytes(memory.per_state)} each"),
+        ("processes", memory.processes, ""),
+    ]
+    where = " on each GPU" if args.device == "cuda" else " on each node" * (args.nnodes > 1)
+    print(f"{'memory':22}{format_bytes(memory.available):>12}  available{where}")
+    unused = memory.available - sum(size for _, size, _ in parts)
+    for name, size, remark in [part for part in parts if part[1]] + [("left over", unused, "")]:
+        print(f"  {name:20}{format_bytes(size):>12}  {remark}".rstrip())
+
+
+def _print_ranks(ranks: list[dict[str, int]]) -> None:
+    print("\n" + "".join(f"{name:>12}" for name in ranks[0]))
+    for rank in ranks:
+        sizes = {name: format_bytes(rank[name]) for name in ("weights", "caches")}
+        print("".join(f"{value:>12}" for value in (rank | sizes).values()))

@@ -1,8 +1,11 @@
 """How much memory a model and the processes around it take, from `config.json` alone."""
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
-from treadle.config.model_config import ModelConfig
+from treadle.config.model_config import PAGE_SIZE, ModelConfig, Shard
+from treadle.config.ranks import position_of
 from treadle.config.server_args import ServerArgs
 
 MIB = 2**20
@@ -10,33 +13,93 @@ GIB = 2**30
 _BYTES_PER_WEIGHT = {"int8": 1.04, "int4": 0.62}  # scales included
 _ENGINE_BYTES = 350 * MIB  # one process of each kind, with the runner's working memory
 _EXTRA_PROCESS_BYTES = 150 * MIB
+_TORCH_BYTES = 250 * MIB
+_TREE_BYTES_PER_TOKEN = 32  # all that a token costs the KV pool if no layer attends to everything
 
 
-def weight_bytes(model: ModelConfig, quantization: str | None) -> int:
-    """The packed weights of one replica."""
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim
-    layers = model.num_layers * model.hidden_size * (attention + 3 * model.intermediate_size)
-    vocabulary = model.vocab_size * model.hidden_size * (1 if model.tied_embeddings else 2)
-    if quantization is None:
-        return (layers + vocabulary) * (4 if model.dtype == "float32" else 2)
-    # The embeddings and the head stay at 8 bits.
-    packed = layers * _BYTES_PER_WEIGHT[quantization] + vocabulary * _BYTES_PER_WEIGHT["int8"]
-    return math.ceil(packed)
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that ranks which share a memory take, of one replica."""
+
+    weights: int
+    per_token: int
+    per_window_token: int
+    per_state: int
+
+    @classmethod
+    def of(cls, shards: list[Shard], args: ServerArgs, model: ModelConfig) -> Self:
+        caches = [cache for shard in shards for cache in shard.caches(model)]
+        scale = 2 if args.backend == "torch" and args.dtype == "float32" else 1
+        full, window = (
+            scale * sum(cache.bytes_per_token for cache in caches if cache.kind == kind)
+            for kind in ("full", "window")
+        )
+        return cls(
+            weights=sum(_weight_bytes(shard, args, model) for shard in shards),
+            per_token=full or _TREE_BYTES_PER_TOKEN,
+            per_window_token=window,
+            per_state=sum(cache.state_bytes for cache in caches),
+        )
+
+    def cache_bytes(self, tokens: int, window_tokens: int, state_slots: int) -> int:
+        paged = round_up(tokens) * self.per_token + round_up(window_tokens) * self.per_window_token
+        return paged + state_slots * self.per_state
 
 
-def kv_bytes_per_token(model: ModelConfig, tp_size: int) -> int:
-    """Over all ranks of one replica. Ranks beyond the number of KV heads hold copies."""
-    return sum(
-        cache.bytes_per_token // cache.kv_heads * max(cache.kv_heads, tp_size)
-        for cache in model.layer_caches
-    )
+def shards_of(args: ServerArgs) -> list[Shard]:
+    """One replica's, in the order in which they are dealt to the nodes."""
+    tp, pp = args.tp_size, args.pp_size
+    shards = (Shard(tp_rank, tp, pp_rank, pp) for pp_rank in range(pp) for tp_rank in range(tp))
+    return sorted(shards, key=position_of)
+
+
+def fullest(args: ServerArgs, model: ModelConfig) -> Footprint:
+    """The most that any one machine holds of each thing, or on CUDA any one GPU."""
+    shards = shards_of(args)
+    together = 1 if args.device == "cuda" else len(shards) // args.nnodes
+    groups = [
+        Footprint.of(shards[first : first + together], args, model)
+        for first in range(0, len(shards), together)
+    ]
+    return Footprint(*map(max, zip(*(vars(group).values() for group in groups), strict=True)))
+
+
+def local_ranks(args: ServerArgs) -> int:
+    return args.dp_size * args.tp_size * args.pp_size // args.nnodes
 
 
 def process_bytes(args: ServerArgs) -> int:
-    """All that is neither weights nor KV."""
-    schedulers = args.tp_size * args.pp_size * args.dp_size
-    return _ENGINE_BYTES + (schedulers - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
+    """All that is neither weights nor caches. A GPU's memory is given without it."""
+    if args.device == "cuda":
+        return 0
+    ranks = local_ranks(args)
+    uses_torch = args.backend == "torch" or args.tp_size * args.pp_size > 1
+    extra = (ranks - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
+    return _ENGINE_BYTES + extra + uses_torch * ranks * _TORCH_BYTES
+
+
+def weight_type(args: ServerArgs, model: ModelConfig) -> str:
+    if args.backend == "torch":
+        return args.dtype
+    is_gguf = "gguf_weight_bytes" in model.raw and args.load_format != "dummy"
+    return args.quantization or ("GGUF" if is_gguf else model.dtype)
+
+
+def round_up(value: int, step: int = PAGE_SIZE) -> int:
+    return value + -value % step
 
 
 def format_bytes(count: int) -> str:
     return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.1f} MiB"
+
+
+def _weight_bytes(shard: Shard, args: ServerArgs, model: ModelConfig) -> int:
+    counts, kind = shard.parameters(model), weight_type(args, model)
+    total = sum(vars(counts).values())
+    if kind == "GGUF":
+        whole = sum(vars(Shard().parameters(model)).values())
+        return math.ceil(model.raw.size("gguf_weight_bytes") * total / whole)
+    if kind in _BYTES_PER_WEIGHT:
+        at_8_bits = (total - counts.dense) * _BYTES_PER_WEIGHT["int8"]
+        return math.ceil(counts.dense * _BYTES_PER_WEIGHT[kind] + at_8_bits)
+    return int(total * (4 if kind == "float32" else 2))

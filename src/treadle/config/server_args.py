@@ -96,7 +96,7 @@ class ServerArgs:
         None, "the size of the KV pool in tokens (default: from memory)"
     )
     kv_cache_gb: float | None = _capacity(
-        None, "the size of the KV pool in GiB (default: half of the spare memory)", metavar="GIB"
+        None, "the size of all KV pools in GiB (default: half of the spare memory)", metavar="GIB"
     )
     max_window_tokens: int | None = _capacity(
         None, "the size of the window layers' own pool in tokens (default: from the KV pool)"

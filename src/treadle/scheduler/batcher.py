@@ -79,10 +79,10 @@ class Batcher:
         """Take in one chunk's result. Return why the sequence ends, if it does."""
         length = len(sequence.token_ids)
         finish = sequence.advance(chunk.end, result)
-        if result.error is None:
+        has_news = sequence.computed // PAGE_SIZE > sequence.node.depth or chunk.restore_from >= 0
+        if has_news and result.error is None:
             self._cache.publish(sequence, chunk)
-        if chunk.save_to >= 0:
-            self._stalled = False  # the slot has become evictable
+            self._stalled &= chunk.save_to < 0  # that slot has become evictable
         if sequence in self._prefilling:
             self._stalled = False
             if result.token_ids:

@@ -89,7 +89,7 @@ class SidePool:
 
     def pass_by(self, node: Node, *, drop: bool) -> None:
         """A later node has taken this one's place, unless it is kept or in use."""
-        item = self._items.get(node)
+        item = self._items.get(node, -1)
         if item not in self._recent or item in self._kept:
             return
         if drop:

@@ -65,6 +65,7 @@ class Stats:
             model_path=model_path,
             weight_version=weight_version,
             prompt_tokens=hits + self._prompt_tokens,
+            generated_tokens=self._tokens,
         )
 
     def _used_pages(self) -> int:

@@ -85,6 +85,21 @@ MISTRAL_LIST = _MISTRAL.replace(
     "[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}",
 )
 
+# Results stand inside the model's turn, before its text, and the model goes on from there.
+GEMMA4 = """{{ bos_token }}
+{%- if tools %}<|tool>{{ tools | tojson }}<tool|>{% endif %}
+{%- for m in messages if m.role != 'tool' %}<|turn>{{ m.role }}
+{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ '{' }}
+{%- for k, v in c.function.arguments | dictsort %}{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>
+{%- endfor %}
+{%- for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}
+<|tool_response>{{ r.content }}<tool_response|>{% endfor %}{% endfor %}{{ m.content }}
+{%- if not m.tool_calls %}<turn|>{% endif %}
+{%- endfor %}
+{%- if messages[-1].role == 'tool' %}{{ '<|channel>thought\\n' if enable_thinking }}
+{%- elif add_generation_prompt %}<|turn>model
+{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"""
+
 # No system role, no tools, and turns that alternate.
 ALTERNATING = """{{ bos_token }}
 {%- for m in messages %}
@@ -105,6 +120,8 @@ def write_tokenizer_with_markers(folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"])
+    tokenizer.add_special_tokens(["<|tool_call>", "<tool_call|>", '<|"|>'])
+    tokenizer.add_special_tokens(["<|channel>", "<channel|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
     return tokenizer.get_vocab_size()

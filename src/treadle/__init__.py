@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from treadle.launch.hooks import run_detokenizer_process as run_detokenizer_process
     from treadle.launch.hooks import run_scheduler_process as run_scheduler_process
     from treadle.launch.launcher import launch_subprocesses as launch_subprocesses
+    from treadle.models.registry import register_model as register_model
     from treadle.scheduler.scheduler import Scheduler as Scheduler
     from treadle.server.launch import launch_server as launch_server
     from treadle.server.launch_warmup import execute_warmup as execute_warmup
@@ -45,6 +46,7 @@ _HOMES = {
     "init_tokenizer_manager": "launch.hooks",
     "launch_server": "server.launch",
     "launch_subprocesses": "launch.launcher",
+    "register_model": "models.registry",
     "run_detokenizer_process": "launch.hooks",
     "run_scheduler_process": "launch.hooks",
 }

@@ -17,12 +17,12 @@ from treadle.text.conversation import Tool, ToolCall
 from treadle.text.grammars import GrammarCompiler
 from treadle.text.inputs import GenerateInput
 from treadle.text.parsers.constraint import grammar_frame
-from treadle.text.parsers.formats import Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.text.parsers.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.text.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
 from treadle.text.tokenizer import Tokenizer
 
 EOS = 2
-FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList()]
+FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4()]
 each_format = pytest.mark.parametrize("tool_format", FORMATS, ids=lambda it: type(it).__name__)
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -157,6 +157,19 @@ def test_a_schema_leaves_reasoning_free_and_tools_callable(checker, answer):
     opened = checker.matcher(syntax_of(Hermes(), starts_in_reasoning=True), **answer)
     assert checker.allows(opened, 'Hm.</think>{"n": 1}')
     assert not checker.allows(opened, '{"n": 1}')
+
+
+def test_gemma_4_keeps_its_own_notation_for_nested_and_optional_arguments(checker):
+    point = {"type": "object", "properties": {"x": {"type": "number"}, "y": {"type": "boolean"}}}
+    properties = {"z": {"type": "string"}, "path": {"type": "array", "items": point}}
+    syntax = syntax_of(Gemma4(), {"name": "f", "parameters": {"properties": properties}})
+    matcher = checker.matcher(replace(syntax, reasoning=REASONING_TAGS["gemma4"]), must_call=True)
+    path = [{"x": 1.5, "y": True}, {"y": False}, {}]
+    for arguments in ({}, {"z": "a,b"}, {"path": path}, {"z": "", "path": []}):
+        assert checker.allows(matcher, call(Gemma4(), "f", **arguments)), arguments
+    assert checker.allows(matcher, f"<|channel>thought\nHm.<channel|>{call(Gemma4(), 'f')}")
+    for body in ('{,z:<|"|><|"|>}', "{path:[],}", "{path:[{x:true}]}", "{z:1}"):
+        assert not checker.allows(matcher, f"<|tool_call>call:f{body}<tool_call|>"), body
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(checker):

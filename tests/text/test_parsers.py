@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from tests.chat_samples import WEATHER
 from treadle.text.conversation import Tool, ToolCall, read_arguments
-from treadle.text.parsers.formats import Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.text.parsers.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.text.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
 
 THINK = REASONING_TAGS["qwen3"]
-FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList()]
+FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4()]
 OSLO = [("call", "get_weather"), ("arguments", '{"city": "Oslo"}')]
 ROME = [("call", "get_weather"), ("arguments", '{"city": "Rome"}')]
 OSLO_JSON = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
@@ -97,6 +97,42 @@ def test_text_that_is_no_markup_comes_out_whole(tool_format, text):
     assert parse(syntax_of(tool_format), text) == [("content", text)]
 
 
+def test_gemma_4_thinks_in_a_channel_and_then_calls():
+    syntax = replace(syntax_of(Gemma4()), reasoning=REASONING_TAGS["gemma4"])
+    call = '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+    text = f"<|channel>thought\nHm.\n<channel|>{call}{call.replace('Oslo', 'Rome')}"
+    assert parse(syntax, text) == [("reasoning", "Hm."), *OSLO, *ROME]
+    assert parse(syntax, "<|channel>thought\n<channel|>Yes.") == [("content", "Yes.")]
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("{}", {}),
+        ('{a:<|"|>x:{y},"z"\\n\n<|"|>,b:<|"|><|"|>}', {"a": 'x:{y},"z"\\n\n', "b": ""}),
+        ("{a:-1.5e3,b:true,c:None,d:007}", {"a": -1500, "b": True, "c": None, "d": "007"}),
+        ('{a:[{b:[]},[1,<|"|>2<|"|>]],c:{}}', {"a": [{"b": []}, [1, "2"]], "c": {}}),
+        (
+            '{<|"|>a:b<|"|>:1, "c": "d\\"" , my key : Oslo,}',
+            {"a:b": 1, "c": 'd"', "my key": "Oslo"},
+        ),
+        ("{a:,b:[1", {"a": None, "b": [1]}),
+    ],
+)
+def test_gemma_4_arguments_become_json(written, arguments):
+    [call, (_, text)] = parse(syntax_of(Gemma4()), f"<|tool_call>call:a.b:c{written}<tool_call|>")
+    assert (call, json.loads(text)) == (("call", "a.b:c"), arguments)
+
+
+@quick
+@given(st.lists(st.sampled_from([*'{}[]",:\\ a1', '<|"|>', "<tool_call|>", "a:"]), max_size=20))
+def test_whatever_gemma_4_writes_as_arguments_becomes_an_object(fragments):
+    text, syntax = "<|tool_call>call:f{" + "".join(fragments), syntax_of(Gemma4())
+    assert isinstance(json.loads(parse(syntax, text)[1][1]), dict)
+    for cut in (False, True):
+        assert parse(syntax, text, cut) == parse(syntax, [text], cut)
+
+
 def test_the_prompt_may_have_opened_the_reasoning():
     syntax = syntax_of(Hermes(), starts_in_reasoning=True)
     assert parse(syntax, "Hm.</think>Yes") == [("reasoning", "Hm."), ("content", "Yes")]
@@ -143,6 +179,7 @@ FRAGMENTS = [
     *("[ARGS]", "<function=get_weather>", "</function>", "<parameter=city>", "<parameter=days>"),
     *("</parameter>", '{"name": "get_weather"', ', "arguments": ', '"parameters":', "get_weather"),
     *(OSLO_JSON, OSLO_TAGGED, "<tool_call><function=get_weather>", "<tool", "</", "null", "7"),
+    *("<|tool_call>", "<|tool_call>call:get_weather{", "<tool_call|>", "city:"),
     *'{}[]",:;\\< \n\té😀a',
 ]
 

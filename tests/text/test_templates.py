@@ -75,6 +75,7 @@ def test_ids_equal_those_of_transformers(load, reference, source, continues):
         (samples.LLAMA3, formats.Llama3),
         (samples.MISTRAL, formats.Mistral),
         (samples.MISTRAL_LIST, formats.MistralList),
+        (samples.GEMMA4, formats.Gemma4),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -117,6 +118,27 @@ def test_tools_reach_the_model_when_the_template_cannot_be_used_for_them(
     )
     assert json.dumps(WEATHER, ensure_ascii=False) in prompt.text
     assert example in prompt.text
+
+
+@pytest.mark.parametrize(
+    ("thinks", "after_result", "may_reason", "is_open"),
+    [
+        (False, False, False, False),
+        (True, False, True, False),
+        (False, True, True, False),
+        (True, True, True, True),
+    ],
+)
+def test_gemma_4_reasons_from_where_its_prompt_ends(
+    load, thinks, after_result, may_reason, is_open
+):
+    messages = [Message("user", "Weather?")]
+    if after_result:
+        messages.append(Message("assistant", tool_calls=[ToolCall("a", "f", {"city": "Oslo"})]))
+        messages.append(Message("tool", "Cold", tool_call_id="a"))
+    chat = Chat(messages=messages, template_kwargs={"enable_thinking": thinks})
+    syntax = load(samples.GEMMA4).render(chat).syntax
+    assert ("<channel|>" in syntax.markers, syntax.starts_in_reasoning) == (may_reason, is_open)
 
 
 def test_tool_choice_none_hides_the_tools(load):

@@ -1,5 +1,6 @@
 """From a model's name to its part for one rank."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -9,8 +10,10 @@ from treadle.config.model_files import fetch_metadata, fetch_weights, is_gguf
 from treadle.models.checkpoint import Checkpoint, TensorSource
 from treadle.models.dummy import DummyCheckpoint
 from treadle.models.registry import check_supported
+from treadle.models.rope import rope_notice
 from treadle.models.weights import Weights
 
+logger = logging.getLogger(__name__)
 _WHOLE = Shard()
 
 
@@ -34,7 +37,10 @@ def model_builder(
     """Check the model, then fetch its weights. The result reads them into a back end's packer."""
     architecture = check_supported(config)
     shard.check(config)
+    context_length = context_length or config.max_context_length
+    if (notice := rope_notice(config, context_length)) and shard.tp_rank == shard.pp_rank == 0:
+        logger.warning("%s", notice)
     is_dummy = load_format == "dummy"
     source = DummyCheckpoint(config.dtype) if is_dummy else open_checkpoint(model_path, revision)
-    weights = partial(Weights, config, shard, context_length or config.max_context_length, source)
+    weights = partial(Weights, config, shard, context_length, source)
     return lambda packer: architecture(weights(packer))

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.backends.interface import Rope
 from treadle.config.model_config import LayerShape, ModelConfig
+from treadle.config.model_types import FULL
 from treadle.errors import ModelError
 
 Settings = dict[str, Any]
@@ -94,6 +95,17 @@ _SCALINGS: dict[str, Callable[[Settings], Rope]] = {
     "proportional": _proportional,
     "divided": lambda settings: _slowed(settings, settings["divisors"]),  # from GGUF files
 }
+
+
+def rope_notice(config: ModelConfig, context_length: int) -> str | None:
+    """What to tell the user if short sequences will differ from transformers'."""
+    settings = config.rope[FULL]
+    if settings["rope_type"] != "longrope" or context_length <= settings[_TRAINED_LENGTH]:
+        return None
+    return (
+        f"every request uses longrope's long factors, as the context is {context_length} tokens; "
+        f"--context-length {settings[_TRAINED_LENGTH]} selects the short ones"
+    )
 
 
 def make_rope(config: ModelConfig, layer: LayerShape, context_length: int) -> Rope:

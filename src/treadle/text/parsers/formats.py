@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.text.conversation import Tool, ToolCall
+from treadle.text.parsers import gemma
 from treadle.text.parsers.calls import CallReader
 from treadle.text.parsers.lark import LarkBuilder, arguments_schema
 from treadle.text.parsers.scanner import Parse
 
 _MISTRAL_NAME = re.compile(r"[^\s\[{]*")
+_GEMMA_NAME = re.compile(r"[^\s<{]*")
 _MISTRAL_CALL_ID = re.compile(r"\w*")
 _ANNOTATIONS = {"type", "description", "title", "default", "examples"}
 
@@ -186,6 +188,34 @@ class MistralList(Mistral):
         return f'" "? "[" {call} {more} "]"'
 
 
+class Gemma4(ToolFormat):
+    """`call:name{key:value}` between tags, with strings between quote markers."""
+
+    opener = "<|tool_call>"
+    markers = ("<|tool_call>", "<tool_call|>", gemma.QUOTE)
+    separator = ""
+
+    def read(self, reader: CallReader) -> Parse[bool]:
+        scanner = reader.scanner
+        if not (yield from scanner.token("call:")):
+            return False
+        name = yield from scanner.span(_GEMMA_NAME)
+        if not name or not (yield from scanner.token("{")):
+            return False
+        reader.begin(name)
+        yield from gemma.read_object(scanner, reader.writer.arguments)
+        yield from scanner.token("<tool_call|>")
+        return True
+
+    def write(self, call: ToolCall) -> str:
+        return f"<|tool_call>call:{call.name}{gemma.write_value(call.arguments)}<tool_call|>"
+
+    def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        schema = arguments_schema(tool)
+        body = gemma.value_rule(lark, schema, tool.strict) or lark.arguments(schema, tool.strict)
+        return " ".join([lark.text(f"call:{tool.name}"), body, lark.text("<tool_call|>")])
+
+
 def tool_formats(template_source: str) -> dict[str, ToolFormat]:
     """The formats, by the names that `--tool-call-parser` takes."""
     hermes = Hermes()
@@ -194,6 +224,7 @@ def tool_formats(template_source: str) -> dict[str, ToolFormat]:
         "qwen": hermes,
         "qwen25": hermes,
         "qwen3_coder": QwenXml(),
+        "gemma4": Gemma4(),
         "llama3": Llama3(),
         "mistral": Mistral() if "[ARGS]" in template_source else MistralList(),
     }

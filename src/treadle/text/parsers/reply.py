@@ -14,11 +14,13 @@ from treadle.text.parsers.scanner import Emit, Parse, Scanner
 class ReasoningTags:
     open: str
     close: str
+    label: str = ""  # plain text that follows `open`
 
 
 REASONING_TAGS = {
     "qwen3": ReasoningTags("<think>", "</think>"),
     "deepseek-r1": ReasoningTags("<think>", "</think>"),
+    "gemma4": ReasoningTags("<|channel>", "<channel|>", "thought"),
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
 }
 
@@ -81,6 +83,8 @@ class ReplyParser:
     def _opens_reasoning(self, tags: ReasoningTags) -> Parse[bool]:
         space = yield from self._scanner.space()
         opened = yield from self._scanner.accept(tags.open)
+        if opened:
+            yield from self._scanner.accept(tags.label)
         if not opened and not self._syntax.starts_in_reasoning:
             self._writer.content(space)
         return opened or self._syntax.starts_in_reasoning

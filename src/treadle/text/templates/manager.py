@@ -90,7 +90,8 @@ class TemplateManager:
             # Only the reply's own turn counts: earlier ones may quote the tags.
             begun = chat.messages[-1].content.strip() if chat.continue_final_message else ""
             ending = prompt.rstrip()
-            is_open = ending.endswith(tags.open) or tags.open in begun.rpartition(tags.close)[2]
+            is_open = ending.endswith(tags.open + tags.label)
+            is_open = is_open or tags.open in begun.rpartition(tags.close)[2]
             if is_open or not (begun or ending.endswith(tags.close)):
                 syntax = replace(syntax, reasoning=tags, starts_in_reasoning=is_open)
         return syntax

@@ -82,7 +82,7 @@ def _detect_format(formats: dict[str, ToolFormat], offer: str, history: str) -> 
         is_hermes = "<tool_call>" in offer and '"arguments"' in offer
         return formats["hermes"] if is_hermes else None
     tagged = formats["qwen3_coder" if "<function=probe_tool>" in history else "hermes"]
-    for tool_format in (tagged, formats["mistral"], formats["llama3"]):
+    for tool_format in (tagged, formats["gemma4"], formats["mistral"], formats["llama3"]):
         opener = '{"name"' if tool_format.opener_is_optional else tool_format.opener
         start = history.rfind(opener, history.find(_USER["content"]), history.find("probe-value"))
         parser = ReplyParser(ReplySyntax(tool_format=tool_format, tools=[_TOOL]))

@@ -1,0 +1,123 @@
+"""Tiny random models that transformers writes, with its logprobs as the reference.
+
+Each `config.json` is spelled as the family's publisher spells it, and leaves keys to the defaults.
+"""
+
+import json
+import random
+
+import torch
+import transformers
+
+VOCABULARY = 203
+PROMPT = random.Random(0).choices(range(3, VOCABULARY - 10), k=70)
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+_BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 38}
+_QWEN3_5 = _BASE | {
+    "num_hidden_layers": 4,
+    "head_dim": 24,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 14,
+}
+_GEMMA = _BASE | {"head_dim": 20, "sliding_window": 21}
+_GEMMA4 = _GEMMA | {"global_head_dim": 40, "final_logit_softcapping": 4.0}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 72, "num_position_embeddings": 4}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def _model(name, model_type, **keys):
+    return {"architectures": [name], "model_type": model_type, **keys}
+
+
+CONFIGS = {
+    "llama": _model("LlamaForCausalLM", "llama", **_BASE, attention_bias=True, mlp_bias=True)
+    | {"rope_theta": 500.0, "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 64}},
+    "mistral": _model("MistralForCausalLM", "mistral", **_BASE, sliding_window=21, head_dim=20),
+    "qwen2": _model("Qwen2ForCausalLM", "qwen2", **_BASE, tie_word_embeddings=True)
+    | {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}
+    | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+    "qwen3": _model("Qwen3ForCausalLM", "qwen3", **_BASE, sliding_window=21, rope_theta=1e6),
+    "qwen3_moe": _model("Qwen3MoeForCausalLM", "qwen3_moe", **_BASE, **_EXPERTS)
+    | {"head_dim": 20, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_moe_plain_scores": _model("Qwen3MoeForCausalLM", "qwen3_moe", **_BASE, **_EXPERTS)
+    | {"decoder_sparse_step": 2},
+    "qwen3_5": _model("Qwen3_5ForConditionalGeneration", "qwen3_5", tie_word_embeddings=True)
+    | {"text_config": _QWEN3_5, "vision_config": _QWEN_VISION},
+    "qwen3_5_moe": _model("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe")
+    | {"text_config": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 46}}
+    | {"vision_config": _QWEN_VISION},
+    "gemma3": _model("Gemma3ForCausalLM", "gemma3_text", **_GEMMA, sliding_window_pattern=2)
+    | {"query_pre_attn_scalar": 27, "rope_local_base_freq": 300.0},
+    "gemma3_multimodal": _model("Gemma3ForConditionalGeneration", "gemma3", mm_tokens_per_image=4)
+    | {"vision_config": _VISION | {"num_attention_heads": 2, "image_size": 32}}
+    | {
+        "text_config": _GEMMA
+        | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    },
+    "gemma4": _model("Gemma4ForConditionalGeneration", "gemma4")
+    | {
+        "text_config": _GEMMA4
+        | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_key_value_heads": 1}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 22, "vocab_size_per_layer_input": VOCABULARY}
+    },
+    "gemma4_moe": _model("Gemma4ForCausalLM", "gemma4_text", **_GEMMA4, enable_moe_block=True)
+    | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 38}
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_unified": _model("Gemma4UnifiedForCausalLM", "gemma4_unified_text", **_GEMMA4),
+    "phi3": _model("Phi3ForCausalLM", "phi3", **_BASE, sliding_window=21, pad_token_id=0)
+    | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 5, 9]}},
+    "gpt2": _model("GPT2LMHeadModel", "gpt2", vocab_size=VOCABULARY, n_embd=72, n_head=6)
+    | {"n_layer": 3, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+}
+
+
+def write_model(folder, config, dtype=torch.bfloat16, **save_options):
+    """Return transformers' logprobs after each token of the prompt but the last."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    model_class = getattr(transformers, config["architectures"][0])
+    model = model_class(model_class.config_class.from_pretrained(folder))
+    _randomize(model)
+    model.to(dtype).save_pretrained(folder, **save_options)
+    (folder / "config.json").write_text(json.dumps(config))
+    return reference_logprobs(folder)
+
+
+def reference_logprobs(folder, token_ids=PROMPT):
+    [name] = json.loads((folder / "config.json").read_text())["architectures"]
+    model = getattr(transformers, name).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1).numpy()
+
+
+def _randomize(model):
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("bias", "A_log")):
+            tensor.normal_(-1.5 if "A_log" in name else 0, 0.3)
+        elif tensor.dim() == 1:
+            # Gemma 4 leaves its scores unscaled, so its q and k norms have small weights.
+            is_small = "Gemma4" in type(model).__name__ and name.endswith("k_norm.weight")
+            tensor.add_(torch.rand_like(tensor) - 0.5).mul_(0.25 if is_small else 1)
+        elif tensor.is_floating_point():
+            # At full gain, random DeltaNet layers blow up any rounding error.
+            tensor.normal_(0, (0.25 if "attn.out_proj" in name else 1) * tensor.shape[-1] ** -0.5)

@@ -1,0 +1,73 @@
+"""Every architecture against transformers, through the runner."""
+
+import numpy as np
+import pytest
+
+from tests.models.families import CONFIGS, PROMPT, VOCABULARY, reference_logprobs
+from tests.models.scoring import load, score
+from treadle.config.model_files import fetch_weights
+
+ALL_IDS = range(VOCABULARY)
+each_family = pytest.mark.parametrize("family", CONFIGS)
+
+
+@each_family
+@pytest.mark.parametrize(("backend", "tolerance"), [("cpu", 0.02), ("torch", 2e-4)])
+def test_logprobs_match_transformers(tiny_family, family, backend, tolerance):
+    folder, expected = tiny_family(family)
+    assert expected.std() > 0.5
+    runner = load(folder, backend=backend)
+    assert np.abs(score(runner, PROMPT, ALL_IDS) - expected).max() < tolerance
+    # Token by token, beside another request, and with most rows dropped before the head.
+    late = score(runner, PROMPT[:40], ALL_IDS, chunk_size=1, others=[PROMPT[::-5]], first=30)
+    assert np.abs(late - expected[29:39]).max() < tolerance
+
+
+@each_family
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.02), ("int4", 0.4)])
+def test_quantized_logprobs_stay_close(tiny_family, family, quantization, most):
+    folder, expected = tiny_family(family)
+    found = score(load(folder, quantization=quantization), PROMPT, ALL_IDS)
+    # The median, as a few tokens go to other experts. An unrelated model's KL would be about 1.
+    assert 1e-5 < np.median((np.exp(expected) * (expected - found)).sum(axis=1)) < most
+
+
+@each_family
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_no_bit_depends_on_chunks_batch_or_threads(tiny_family, family, quantization):
+    folder, _ = tiny_family(family)
+    runner = load(folder, quantization=quantization)
+    alone = score(runner, PROMPT, ALL_IDS, chunk_size=len(PROMPT))
+    others = [PROMPT[::-1], PROMPT[::3]]
+    assert np.array_equal(score(runner, PROMPT, ALL_IDS, chunk_size=1), alone)
+    assert np.array_equal(score(runner, PROMPT, ALL_IDS, chunk_size=13, others=others), alone)
+    assert np.array_equal(score(runner, PROMPT, ALL_IDS, first=66), alone[65:])
+    two_threads = load(folder, threads=2, quantization=quantization)
+    assert np.array_equal(score(two_threads, PROMPT, ALL_IDS), alone)
+
+
+def test_longrope_follows_the_context_length_and_says_so(tiny_family, caplog):
+    folder, _ = tiny_family("phi3")
+    short = PROMPT[:60]
+    expected = reference_logprobs(folder, short)
+    assert np.abs(score(load(folder, context_length=64), short, ALL_IDS) - expected).max() < 0.02
+    assert "long factors" not in caplog.text
+    assert np.abs(score(load(folder, context_length=65), short, ALL_IDS) - expected).max() > 0.2
+    assert "--context-length 64 selects the short ones" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_weights_match_transformers(name):
+    from tokenizers import Tokenizer
+
+    folder = fetch_weights(name)[0].parent
+    text = (
+        "A treadle is a lever worked by the foot. It turned the wheels of lathes, looms and "
+        "sewing machines long before there were motors, and it left both hands free for the work."
+    )
+    token_ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    expected = reference_logprobs(folder, token_ids)
+    wanted = sorted({*token_ids, *expected.argmax(axis=1).tolist()})
+    for backend, tolerance in (("cpu", 0.02), ("torch", 1e-3)):
+        found = score(load(name, backend=backend), token_ids, wanted)
+        assert np.abs(found - expected[:, wanted]).max() < tolerance

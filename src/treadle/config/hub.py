@@ -38,6 +38,23 @@ def remember_commit(repo: str, revision: str | None, commit: str) -> None:
             scratch.replace(ref)
 
 
+def remember_absent(repo: str, commit: str, names: Iterable[str]) -> None:
+    """Note, as the client does, that a commit lacks these files."""
+    with suppress(OSError):
+        for name in names:
+            mark = _absence_mark(snapshot_folder(repo, commit), name)
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def is_absent(snapshot: Path, name: str) -> bool:
+    return _absence_mark(snapshot, name).exists()
+
+
+def _absence_mark(snapshot: Path, name: str) -> Path:
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
+
+
 def download(repo: str, revision: str | None, names: Iterable[str]) -> Path:
     """Fetch those of these files that the repository has. Return their folder."""
     from huggingface_hub import snapshot_download

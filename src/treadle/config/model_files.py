@@ -60,12 +60,7 @@ def fetch_metadata(model_path: str, revision: str | None = None) -> Path:
         return path
     if not re.fullmatch(hub.REPO_ID, model_path):
         raise ModelError(f"{model_path!r} is neither a folder nor a hub id")
-    if folder := _cached_snapshot(model_path, revision):
-        return folder
-    folder = hub.download(model_path, revision, METADATA_FILES)
-    if not all((folder / name).exists() for name in ("config.json", "tokenizer.json")):
-        _suggest_gguf(model_path, _files_on_hub(model_path, revision), ":")
-    return folder
+    return _cached_snapshot(model_path, revision) or _download_metadata(model_path, revision)
 
 
 def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
@@ -106,17 +101,23 @@ def _suggest_gguf(model_path: str, names: Iterable[str], separator: str) -> None
         raise ModelError(f"{model_path} holds GGUF files ({choices}): name one, as in {example}")
 
 
-def _files_on_hub(repo: str, revision: str | None) -> Iterable[str]:
+def _download_metadata(repo: str, revision: str | None) -> Path:
     try:
-        return hub.list_files(repo, revision)[1]
-    except ModelError:  # offline
-        return ()
+        commit, files = hub.list_files(repo, revision)
+    except ModelError:  # the client knows best whether its cache will do
+        return hub.download(repo, revision, METADATA_FILES)
+    if not {"config.json", "tokenizer.json"} <= files.keys():
+        _suggest_gguf(repo, files, ":")
+    hub.remember_absent(repo, commit, (name for name in METADATA_FILES if name not in files))
+    return hub.download(repo, revision, METADATA_FILES)
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     # Importing the hub client and asking the hub would be a good part of the start-up time.
     snapshot = hub.snapshot_folder(repo, revision)
-    # Another program may have cached a part of the model only.
-    needed = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-    has_weights = (snapshot / SINGLE_WEIGHT_FILE).exists() or (snapshot / WEIGHT_INDEX).exists()
-    return snapshot if has_weights and all((snapshot / name).exists() for name in needed) else None
+    present = {name for name in (*METADATA_FILES, SINGLE_WEIGHT_FILE) if (snapshot / name).exists()}
+    unknown = {name for name in set(METADATA_FILES) - present if not hub.is_absent(snapshot, name)}
+    # Another program may have cached a whole model without noting which files it lacks.
+    if present & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}:
+        unknown -= {"special_tokens_map.json", "chat_template.jinja", WEIGHT_INDEX}
+    return snapshot if present and not unknown else None

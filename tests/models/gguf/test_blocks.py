@@ -1,0 +1,108 @@
+"""The native kernels read every block type as the gguf package's dequantizer does."""
+
+from itertools import combinations
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.models.gguf.writer import BLOCK_TYPES, random_matrix
+from treadle.backends.cpu import _native
+from treadle.backends.cpu.packer import CpuPacker
+from treadle.backends.cpu.recorder import Recorder
+from treadle.config.gguf.header import TensorInfo
+from treadle.config.gguf.layout import packed_bytes
+
+COLUMNS, TOKENS = 768, 11
+MIXES = [
+    *[(kind,) for kind in BLOCK_TYPES],
+    *combinations(BLOCK_TYPES, 2),
+    ("Q2_K", "Q3_K", "Q6_K"),
+    ("Q4_K", "F16"),
+    ("BF16", "Q8_0", "F32"),
+]
+each_kernel = pytest.mark.parametrize("kernels", _native.usable_kernels())
+
+
+class Stored:
+    def __init__(self, kind, rows, seed=0):
+        self.dtype, self.shape = kind.lower(), (rows, COLUMNS)
+        self._data = random_matrix(np.random.default_rng(seed), kind, rows, COLUMNS)
+        self.values = gguf.dequantize(self._data, gguf.GGMLQuantizationType[kind])
+
+    def slices(self):
+        yield 0, self._data[:5].data.cast("B")
+        yield 5, self._data[5:].data.cast("B")
+
+
+def apply(kernels, parts, x, quantization=None, **options):
+    """The product of `x` and the packed matrix, and the matrix's rows as an embedding has them."""
+    cpu, rows = _native.Cpu(kernels, 1), sum(part.shape[0] for part in parts)
+    matrix = CpuPacker(cpu, quantization).matrix(parts, **options)
+    inputs = Stored("F32", rows)
+    inputs._data[: len(x)] = x
+    table, ops = CpuPacker(cpu, None).matrix([inputs]), Recorder(cpu, rows, None, None)
+    slots = ops.linear(ops.embed(table), matrix), ops.embed(matrix)
+    ops.program.run([(list(range(rows)), 0, [], [], -1)], [])
+    product, embedded = (
+        np.frombuffer(slot.buffer.floats(), np.float32).reshape(-1, slot.buffer.stride)[
+            :rows, : slot.width
+        ]
+        for slot in slots
+    )
+    return product[: len(x)].copy(), embedded.copy()
+
+
+def activations():
+    x = np.random.default_rng(1).standard_normal((TOKENS, COLUMNS)).astype(np.float32)
+    x[:, 77] *= 50  # real ones have outliers
+    x[3, 64:96] = 0
+    return x
+
+
+def error(found, expected):
+    return np.abs(found - expected).max() / np.abs(expected).max()
+
+
+@each_kernel
+def test_each_type_alone_and_fused_with_every_other(kernels):
+    x = activations()
+    for mix in MIXES:
+        parts = [Stored(kind, 21 - 7 * index, index) for index, kind in enumerate(mix)]
+        values = np.concatenate([part.values for part in parts])
+        product, rows = apply(kernels, parts, x)
+        # Scales and offsets are rounded to f16, whose half step is 0.0005.
+        assert error(rows, values) < 0.0012, mix
+        assert error(product, x @ values.T) < 0.0012, mix
+        assert error(product, x @ rows.T) < 0.0002, mix
+        if len(mix) == 1 and not mix[0].endswith("K"):
+            assert error(rows, values) < 1e-6, mix
+
+
+@each_kernel
+def test_a_gated_matrix_of_two_types(kernels):
+    x, gate, up = activations(), Stored("Q4_K", 19), Stored("Q5_0", 19, 1)
+    product, _ = apply(kernels, [gate, up], x, activation="silu", gated=True)
+    gates = x @ gate.values.T
+    assert error(product, gates / (1 + np.exp(-gates)) * (x @ up.values.T)) < 0.002
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_blocks_are_quantized_again_as_their_values_would_be(quantization):
+    x, kernels = activations(), _native.usable_kernels()[0]
+    for kind in BLOCK_TYPES:
+        blocks, floats = Stored(kind, 21), Stored("F32", 21)
+        floats._data[:] = blocks.values
+        found, expected = (apply(kernels, [part], x, quantization)[0] for part in (blocks, floats))
+        assert error(found, expected) < 0.002, kind
+
+
+def test_the_planner_is_given_the_size_that_the_packer_takes():
+    for mix in MIXES:
+        packer = CpuPacker(_native.Cpu(_native.usable_kernels()[0], 1), None)
+        packer.matrix([Stored(kind, 64) for kind in mix])
+        tensors = {
+            f"{name}_proj.weight": TensorInfo(0, 0, kind.lower(), (64, COLUMNS), 0)
+            for name, kind in zip("qkv", mix, strict=False)
+        }
+        assert packed_bytes(tensors) == packer.total_bytes, mix

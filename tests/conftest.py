@@ -1,8 +1,14 @@
 """Models and servers that the whole session shares. Leave a shared server as you found it."""
 
+import os
+
 import pytest
 
 from tests.servers import REAL_MODEL, serve
+
+# The suite is the same on any machine. Only benchmarks/gpu.py lets its tests see a GPU.
+if not os.environ.get("TREADLE_TEST_GPU"):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from treadle.config import machine
 from treadle.config.flags import dashed
-from treadle.config.footprint import GIB
+from treadle.config.footprint import GIB, local_ranks
 from treadle.config.model_config import ModelConfig
 from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError
@@ -22,16 +22,17 @@ Args = TypeVar("Args", bound=ServerArgs)
 DEFAULT_MEM_FRACTION = 0.88
 # Larger steps run in slices of these sizes, which bounds a GPU's working memory.
 GPU_FORWARD_ROWS = 4096
-GPU_LOGIT_ROWS = 256
+GPU_LOGIT_ROWS = 128
 
 _INSTALL = "pip install 'treadle[torch]'"
 _DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 _OLDEST_CAPABILITY = 8
+_PROBE_SECONDS = 300
 # It runs in a process of its own, as a CUDA context would take memory and would not survive a fork.
 _PROBE = """
-import json, torch
-cuda = torch.cuda
-count = cuda.device_count() if cuda.is_available() else 0
+import json, sys
+from torch import cuda
+count = min(cuda.device_count(), int(sys.argv[1])) if cuda.is_available() else 0
 print(json.dumps([[*cuda.mem_get_info(i), cuda.get_device_capability(i)[0]] for i in range(count)]))
 """
 _NEEDS = {
@@ -52,10 +53,11 @@ class Gpu(NamedTuple):
 def choose_backend(server_args: Args, model: ModelConfig) -> Args:
     """Return a copy with `backend`, `device` and `dtype` settled, or raise `ConfigError`."""
     args = copy.copy(server_args)
+    find_gpus.cache_clear()  # free memory may have changed since another engine was planned
     if args.backend == "cpu" and args.device == "cuda":
         raise ConfigError("--device cuda needs --backend torch: drop --backend cpu")
     if args.device is None:
-        args.device = "cuda" if args.backend != "cpu" and _has_usable_gpu() else "cpu"
+        args.device = "cuda" if args.backend != "cpu" and _has_usable_gpu(args) else "cpu"
     args.backend = args.backend or ("torch" if args.device == "cuda" else "cpu")
     for name, (setting, value) in _NEEDS.items():
         if getattr(args, name) not in (None, False, "auto") and getattr(args, setting) != value:
@@ -91,25 +93,33 @@ def working_bytes(args: ServerArgs, model: ModelConfig) -> int:
         for layer in model.layers
     )
     activations = GPU_FORWARD_ROWS * 3 * (4 * model.hidden_size + widest)
-    sampling = GPU_LOGIT_ROWS * model.vocab_size * 64  # the logits, their copies and a sort
+    sampling = GPU_LOGIT_ROWS * model.vocab_size * 80  # the logits, their copies and a sort
     libraries = GIB * (2 if args.tp_size * args.pp_size > 1 else 1)  # cuBLAS, graphs and NCCL
     return activations * (4 if args.dtype == "float32" else 2) + sampling + libraries
 
 
 @functools.cache
-def find_gpus() -> tuple[Gpu, ...]:
-    """The GPUs that PyTorch sees. Asking takes seconds."""
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
-    if probe.returncode:
-        reason = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
-        raise ConfigError(f"PyTorch cannot open the GPUs ({reason}): --backend cpu needs none")
-    return tuple(Gpu(*gpu) for gpu in json.loads(probe.stdout.splitlines()[-1]))
+def find_gpus(most: int) -> tuple[Gpu, ...]:
+    """The first GPUs that PyTorch sees. Asking takes seconds."""
+    command = [sys.executable, "-P", "-c", _PROBE, str(most)]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+        if not probe.returncode:
+            return tuple(Gpu(*gpu) for gpu in json.loads(probe.stdout.splitlines()[-1]))
+        errors = [line for line in probe.stderr.splitlines() if "Error" in line]
+        reason = errors[-1] if errors else f"exit status {probe.returncode}"
+    except subprocess.TimeoutExpired:
+        reason = f"no answer in {_PROBE_SECONDS} s"
+    raise ConfigError(
+        f"PyTorch cannot open the GPU ({reason}): set CUDA_VISIBLE_DEVICES, or use --backend cpu"
+    )
 
 
-def _has_usable_gpu() -> bool:
+def _has_usable_gpu(args: ServerArgs) -> bool:
     if not _may_have_gpu() or not _is_installed("torch") or not _is_installed("triton"):
         return False
-    return bool(find_gpus()) and find_gpus()[0].capability >= _OLDEST_CAPABILITY
+    gpus = find_gpus(local_ranks(args))
+    return bool(gpus) and gpus[0].capability >= _OLDEST_CAPABILITY
 
 
 def _may_have_gpu() -> bool:
@@ -119,12 +129,12 @@ def _may_have_gpu() -> bool:
 
 def _gpus_for(args: ServerArgs) -> tuple[Gpu, ...]:
     """The GPUs of this machine's ranks, one each."""
-    needed = args.tp_size * args.pp_size * args.dp_size // getattr(args, "nnodes", 1)
+    needed = local_ranks(args)
     if not _may_have_gpu():
         raise ConfigError("--device cuda: this machine shows no NVIDIA GPU; use --device cpu")
     if not _is_installed("triton"):
         raise ConfigError(f"--device cuda needs Triton: {_INSTALL}")
-    gpus = find_gpus()[:needed]
+    gpus = find_gpus(needed)
     if not gpus:
         raise ConfigError("--device cuda: PyTorch sees no GPU; install a build of it for CUDA")
     if len(gpus) < needed:

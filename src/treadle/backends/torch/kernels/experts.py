@@ -18,7 +18,7 @@ def run_experts(x: Tensor, chosen: Tensor, experts: TorchExperts) -> Tensor:
     edges = torch.searchsorted(sorted_experts, numbers)
     inner = _products(x.contiguous(), experts.gate_up, order, edges, chosen.shape[1])
     outputs = _products(gate(inner, experts.activation), experts.down, order, edges, 1)
-    return outputs.unflatten(0, chosen.shape)
+    return outputs.view(*chosen.shape, -1)
 
 
 def _products(x: Tensor, weights: Tensor, order: Tensor, edges: Tensor, repeats: int) -> Tensor:

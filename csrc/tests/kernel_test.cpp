@@ -1,5 +1,5 @@
 // The same tests for every instruction set. It needs no Python, so it also runs cross-compiled,
-// emulated and under sanitizers: see tests/backends/test_kernel_builds.py.
+// emulated and under sanitizers: see tests/backends/cpu/test_kernel_builds.py.
 #include <algorithm>
 
 #include "runtime/sampler.h"

@@ -10,7 +10,7 @@ import pytest
 
 from treadle.backends.cpu import _native
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 

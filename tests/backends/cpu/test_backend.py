@@ -1,0 +1,108 @@
+"""The choice of kernels, and the checks between Python and them."""
+
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu.test_kernel_builds import require
+from treadle.backends.cpu import _native
+from treadle.backends.cpu._native import Activation, Buffer, DataType, Format, Scope
+from treadle.backends.cpu.backend import KERNELS_VARIABLE, CpuBackend, choose_kernels
+from treadle.backends.execution import Pools
+from treadle.config.model_config import load_model_config
+from treadle.errors import ConfigError
+from treadle.models.loader import model_builder
+
+
+def load(folder, quantization=None):
+    config = load_model_config(folder)
+    backend = CpuBackend(config.layer_caches, Pools(4), 2, quantization)
+    backend.load(model_builder(config, str(folder), None))
+    return backend
+
+
+def last_logits(backend):
+    backend.forward([(list(range(100, 140)), 0, [2, 0, 3], [], -1)], [39])
+    backend.logits(0, 1)
+    logits = backend._head.logits
+    return np.array(logits.floats()[: logits.width])
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.01), ("int8", 0.3)])
+def test_the_environment_forces_kernels_and_all_agree(
+    tiny_model, monkeypatch, quantization, tolerance
+):
+    results = []
+    for name in _native.usable_kernels():
+        monkeypatch.setenv(KERNELS_VARIABLE, f" {name.upper()} ")
+        backend = load(tiny_model, quantization)
+        assert backend.describe()["kernels"] == name
+        results.append(last_logits(backend))
+    assert results[0].std() > 1
+    assert np.abs(results[0] - results).max() < tolerance
+
+
+def test_kernels_that_cannot_run_are_refused(monkeypatch):
+    monkeypatch.setenv(KERNELS_VARIABLE, "amx")
+    with pytest.raises(ConfigError, match=r"'amx'; this CPU can run .*portable"):
+        choose_kernels()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86-64 CPUs")
+@pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("Nehalem", "portable")])
+def test_this_build_runs_on_older_cpus(cpu, kernels):
+    require(shutil.which("qemu-x86_64"), "qemu-user")
+    script = """
+from treadle.backends.cpu._native import *
+cpu = Cpu(usable_kernels()[0], 2)
+matrix = Matrix(cpu, Arena(), MatrixSpec(1, 2, Format.int8, [], Activation.none, False))
+matrix.fill(0, bytes.fromhex("803f803f"), DataType.bf16)
+program, x, y = Program(cpu, 1), Buffer(1, 2), Buffer(1, 1)
+x.floats()[0] = x.floats()[1] = 3.0
+program.linear(Scope.tokens, x, matrix, y)
+program.run([([0], 0, [], [], -1)], [])
+print(usable_kernels()[0], round(y.floats()[0]))
+"""
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.split() == [kernels, "6"]
+
+
+@pytest.mark.parametrize(
+    ("span", "wanted", "message"),
+    [
+        (([1], 0, [4], [], -1), [], "page is outside"),
+        (([1], 0, [-1], [], -1), [], "page is outside"),
+        (([1], 16, [0], [], -1), [], "too few pages"),
+        (([1], -1, [0], [], -1), [], "position"),
+        (([-1], 0, [0], [], -1), [], "token id"),
+        (([1] * 400, 0, [0] * 25, [], -1), [], "too large"),
+        (([1], 0, [0], [], -1), [10**6], "taken row"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_harms_nothing(tiny_model, span, wanted, message):
+    backend = load(tiny_model)
+    before = last_logits(backend)
+    with pytest.raises(ValueError, match=message):
+        backend.forward([span], wanted)
+    assert np.array_equal(last_logits(backend), before)
+
+
+def test_shapes_are_checked():
+    cpu = _native.Cpu("portable", 1)
+    spec = _native.MatrixSpec(3, 5, Format.bf16, [], Activation.none, False)
+    matrix, program = _native.Matrix(cpu, _native.Arena(), spec), _native.Program(cpu, 4)
+    for call, message in [
+        (lambda: matrix.fill(0, bytes(12), DataType.bf16), "whole rows"),
+        (lambda: matrix.fill(2, bytes(20), DataType.bf16), "outside the matrix"),
+        (lambda: matrix.fill(0, bytes(20), DataType.f32), "another float type"),
+        (lambda: matrix.set_bias([1.0]), "one value per row"),
+        (lambda: program.linear(Scope.tokens, Buffer(4, 6), matrix, Buffer(4, 3)), "wrong width"),
+        (lambda: program.linear(Scope.tokens, Buffer(3, 5), matrix, Buffer(4, 3)), "too few rows"),
+        (lambda: program.columns(Scope.tokens, Buffer(4, 5), 3, Buffer(4, 3)), "outside"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -4,10 +4,13 @@ import re
 
 import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as stubs
 
-from tests.servers import RIGGED, serve
+from tests.servers import RIGGED, serve, wait_until
+from tests.telemetry.otlp import assert_whole_trace, receiving_grpc, traceparent
 
 KEY = {"authorization": "Bearer made-up"}
 
@@ -46,3 +49,38 @@ def test_grpc_mode_shares_everything_with_http(tiny_model):
         assert list(stream)[-1].complete.completion_tokens == 50
         assert server.wait_for_exit() == 0
         assert "Traceback" not in server.log()
+
+
+def test_a_drain_refuses_new_calls_and_a_second_signal_ends_open_ones(tiny_model):
+    flags = ("--grpc-mode", "--threads", 1, "--enable-trace", "--otlp-traces-endpoint")
+    more = ("--speculative-algorithm", "NGRAM", "--drain-timeout", 600, "--step-seconds", 0.1)
+
+    def request(tokens):
+        params = pb.SamplingParams(max_new_tokens=tokens, logit_bias={"9": 100})
+        prompt = pb.TokenizedInput(input_ids=[9] * 20)
+        return pb.GenerateRequest(tokenized=prompt, sampling_params=params, stream=True)
+
+    with (
+        receiving_grpc() as receiver,
+        serve(tiny_model, *flags, receiver.endpoint, *more, program=RIGGED) as server,
+        grpc.insecure_channel(f"127.0.0.1:{server.port}", [("grpc.enable_http_proxy", 0)]) as line,
+    ):
+        generate, check = stubs.SglangSchedulerStub(line).Generate, HealthStub(line).Check
+        *_, last = generate(request(10), metadata=list(traceparent(1).items()))
+        assert last.complete.spec_accepted_tokens == last.complete.spec_draft_tokens > 0
+
+        endless = generate(request(8000), metadata=list(traceparent(2).items()))
+        next(endless)
+        server.process.terminate()
+        wait_until(lambda: check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING)
+        with pytest.raises(grpc.RpcError) as refusal:
+            list(generate(request(1)))
+        assert not endless.done()
+        server.process.terminate()
+        with pytest.raises(grpc.RpcError) as ending:
+            list(endless)
+        for error in (refusal.value, ending.value):
+            assert error.code() == grpc.StatusCode.UNAVAILABLE and "shut" in error.details()
+        assert server.wait_for_exit() == 0
+    assert assert_whole_trace(receiver.spans, 1)["gen_ai.usage.output_tokens"].int_value == 10
+    assert any(span.trace_id == (2).to_bytes(16) for span in receiver.spans)

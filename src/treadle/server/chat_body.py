@@ -1,6 +1,5 @@
 """Reading the nested request bodies of the OpenAI and Anthropic APIs."""
 
-import asyncio
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -13,11 +12,11 @@ from treadle.text.chat import ChatGeneration, start_chat
 from treadle.text.conversation import Chat, Tool
 from treadle.text.fields import Fields, shown
 from treadle.text.inputs import GenerateInput
+from treadle.text.validation import read_cache_salt
 
 T = TypeVar("T")
 
 MAX_ITEMS = 16_384  # in any list of messages, parts or tools
-_INLINE_BYTES = 2**16
 # A name stands unquoted in some call formats.
 _TOOL_NAME = re.compile(r"[\w.:/@-]{1,256}")
 _SAME_NAME_PARAMS = (
@@ -111,20 +110,13 @@ async def read_body(request: Request, translate: Callable[[Body], T]) -> T:
         http.note_ignored_fields(body.unread())
         return result
 
-    size = request.headers.get("content-length", "")
-    return await compute(read, is_heavy=not size.isdecimal() or int(size) > _INLINE_BYTES)
-
-
-async def compute(work: Callable[[], T], *, is_heavy: bool) -> T:
-    """Heavy work goes to a thread, so that other streams keep moving."""
-    return await asyncio.to_thread(work) if is_heavy else work()
+    return await http.compute(read, is_heavy=http.has_large_body(request))
 
 
 def read_input(body: Body, prompt_key: str, renamed: Mapping[str, str]) -> GenerateInput:
     """What all APIs share. `renamed` has this API's words for further sampling parameters."""
     body.refuse(*_UNSUPPORTED)
     names = {key: key for key in _SAME_NAME_PARAMS} | dict(renamed)
-    salts = [body.string(key, "") for key in ("cache_salt", "extra_key")]
     params = {key: value for key in names if (value := body.get(names[key])) is not None}
     if params.get("top_p") == 0:  # these APIs allow it, for the likeliest token alone
         params |= {"top_p": 1, "top_k": 1}
@@ -138,7 +130,7 @@ def read_input(body: Body, prompt_key: str, renamed: Mapping[str, str]) -> Gener
         },
         stream=body.boolean("stream"),
         priority=body.get("priority"),
-        cache_salt="\0".join(salts).rstrip("\0"),
+        cache_salt=read_cache_salt(body),
     )
 
 

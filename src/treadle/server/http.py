@@ -1,12 +1,10 @@
 """What every HTTP API shares: reading a body, replying, streaming and noticing a dropped client."""
 
 import asyncio
-import codecs
-import json
 import logging
-import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,9 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.errors import RequestError
+from treadle.server.json_body import parse_object
+from treadle.text import limits
 from treadle.text.fields import shown, well_formed
 from treadle.text.generation import Generation
-from treadle.text.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
 from treadle.text.tokenizer_manager import TokenizerManager
 
 T = TypeVar("T")
@@ -52,7 +51,17 @@ def note_ignored_fields(keys: Iterable[str]) -> None:
 async def read_json(request: Request) -> dict[str, Any]:
     """The body as an object, whatever its content type. An empty body is an empty object."""
     body = await _read_body(request)
-    return _parse(body) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(_parse, body)
+    return await compute(partial(parse_object, body), is_heavy=len(body) > _INLINE_BYTES)
+
+
+def has_large_body(request: Request) -> bool:
+    size = request.headers.get("content-length", "")
+    return not size.isdecimal() or int(size) > _INLINE_BYTES
+
+
+async def compute(work: Callable[[], T], *, is_heavy: bool) -> T:
+    """Heavy work goes to a thread, so that other streams keep moving."""
+    return await asyncio.to_thread(work) if is_heavy else work()
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -177,71 +186,22 @@ async def _while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 async def _read_body(request: Request) -> bytes:
     declared = request.headers.get("content-length", "")
-    too_large = RequestError(f"the request body is over {MAX_BODY_BYTES} bytes", status=413)
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
+    _check_body_size(int(declared) if declared.isdecimal() else 0)
+    chunks, size, now = [], 0, asyncio.get_running_loop().time
     try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > MAX_BODY_BYTES:
-                raise too_large
-            chunks.append(chunk)
+        async with asyncio.timeout(limits.MAX_STALL_SECONDS) as patience:
+            async for chunk in request.stream():
+                _check_body_size(size := size + len(chunk))
+                chunks.append(chunk)
+                patience.reschedule(now() + limits.MAX_STALL_SECONDS)
     except ClientDisconnect:
         raise _client_left() from None
+    except TimeoutError:
+        problem = f"no more of the request body came for {limits.MAX_STALL_SECONDS} s"
+        raise RequestError(problem, status=408) from None
     return b"".join(chunks)
 
 
-def _parse(body: bytes) -> dict[str, Any]:
-    body = body.removeprefix(codecs.BOM_UTF8)
-    try:
-        try:
-            content = msgspec.json.decode(body)
-        except ValueError:
-            content = _parse_leniently(body)
-    except RecursionError:
-        raise _too_deep() from None
-    if not isinstance(content, dict):
-        raise RequestError("the request body must be a JSON object")
-    if body.count(b"{") + body.count(b"[") > MAX_JSON_DEPTH:
-        _check_depth(content)
-    return content
-
-
-def _parse_leniently(body: bytes) -> Any:
-    """The slow road, for UTF-16, lone surrogates, and errors that say where the fault is."""
-    try:
-        content = json.loads(body) if body.strip() else {}
-    except ValueError as error:
-        raise RequestError(f"the request body is not valid JSON: {error}") from None
-    return _cleaned(content, "the request body")
-
-
-def _cleaned(value: Any, name: str, prefix: str = "") -> Any:
-    if isinstance(value, str):
-        return well_formed(value)
-    if isinstance(value, list):
-        return [_cleaned(item, name, prefix) for item in value]
-    if isinstance(value, dict):
-        paths = {key: prefix + well_formed(key)[:64] for key in value}
-        return {well_formed(k): _cleaned(v, paths[k], f"{paths[k]}.") for k, v in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        raise RequestError(f"{name} must be a finite number, not {value}", param=name)
-    return value
-
-
-def _check_depth(content: dict[str, Any]) -> None:
-    level: list[Any] = [content]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-    if level:
-        raise _too_deep()
-
-
-def _too_deep() -> RequestError:
-    return RequestError(f"the request body is nested more than {MAX_JSON_DEPTH} deep")
+def _check_body_size(size: int) -> None:
+    if size > limits.MAX_BODY_BYTES:
+        raise RequestError(f"the request body is over {limits.MAX_BODY_BYTES} bytes", status=413)

@@ -1,12 +1,14 @@
 """HTTP as a `Transport`, on uvicorn."""
 
 import asyncio
+import time
 
 import uvicorn
 
 from treadle.server.app import create_app
 from treadle.server.launch_port import listen
 from treadle.server.service import Service
+from treadle.text import limits
 
 # Longer than clients and load balancers keep a connection, so that they never reuse a closed one.
 _KEEP_ALIVE_SECONDS = 620
@@ -18,6 +20,7 @@ class HttpTransport:
     def __init__(self, service: Service, port: int) -> None:
         self._args = service.server_args
         self._port = port
+        self._unsent: dict[tuple[asyncio.Transport, int], float] = {}  # so many bytes, since when
         config = uvicorn.Config(
             create_app(service),
             interface="asgi3",
@@ -37,7 +40,7 @@ class HttpTransport:
     async def start(self) -> None:
         shared = self._args.tokenizer_worker_num > 1
         await self._server.startup([listen(self._args.host, self._port, shared)])
-        self._clock = asyncio.create_task(self._keep_date_current())
+        self._clock = asyncio.create_task(self._tick())
 
     async def stop(self) -> None:
         self._clock.cancel()
@@ -54,7 +57,18 @@ class HttpTransport:
             connection.transport.abort()
         await asyncio.sleep(0.01)  # for the handlers to see that and return
 
-    async def _keep_date_current(self) -> None:
+    async def _tick(self) -> None:
         while True:
-            await self._server.on_tick(0)
+            await self._server.on_tick(0)  # it keeps the Date header current
+            self._drop_stalled_clients()
             await asyncio.sleep(1)
+
+    def _drop_stalled_clients(self) -> None:
+        """A client that reads nothing would hold its reply in our memory for ever."""
+        now, earlier, self._unsent = time.monotonic(), self._unsent, {}
+        for connection in list(self._server.server_state.connections):
+            if size := connection.transport.get_write_buffer_size():
+                state = connection.transport, size
+                self._unsent[state] = earlier.get(state, now)
+                if now - self._unsent[state] > limits.MAX_STALL_SECONDS:
+                    connection.transport.abort()

@@ -2,6 +2,9 @@
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2**21
+MAX_JSON_OBJECTS = 2**18  # strings, keys, lists and objects, which cost more than numbers
+MAX_STALL_SECONDS = 300  # in which a client sends none of its body, or reads none of its reply
 MAX_SEQUENCES = 16_384  # prompts times `n`
 MAX_N = 256
 MAX_BATCH_BYTES = 64 * 2**20  # each sequence's ids and settings, as the scheduler gets them
@@ -12,7 +15,7 @@ MAX_STOPS = 256
 MAX_STOP_REGEXES = 16
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
-MAX_NAME_CHARS = 1024  # `rid` and `cache_salt`
+MAX_NAME_CHARS = 1024  # `rid`, `cache_salt` and `extra_key`
 MAX_GRAMMAR_CHARS = 2**20
 MAX_GRAMMAR_SECONDS = 10
 MAX_TOKENIZE_CHARS = 2**22  # for `/tokenize`, which no context length bounds

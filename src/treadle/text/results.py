@@ -1,5 +1,6 @@
 """SGLang's request and result shapes, which `/generate` and `Engine` share."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -10,10 +11,12 @@ from treadle.text.generation import Generation, Sequence
 from treadle.text.inputs import GenerateInput
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizer_manager import TokenizerManager
+from treadle.text.validation import read_cache_salt
 
 Result = dict[str, Any]
 
 DEFAULT_MAX_NEW_TOKENS = 128
+_INLINE_RESULTS = 256
 _UNSUPPORTED = (
     *("input_embeds", "image_data", "audio_data", "video_data", "lora_path", "session_params"),
     *("return_hidden_states", "return_routed_experts", "custom_logit_processor"),
@@ -64,12 +67,10 @@ class GenerateCall:
     async def run(self, manager: TokenizerManager) -> Result | list[Result]:
         """Submit it and wait for the whole result: a list for a batch or `n` > 1."""
         generation = await self.submit(manager)
-        results = [
-            self._builder(manager, sequence).add(output)
-            for sequence, output in zip(
-                generation.sequences, await generation.collect(), strict=True
-            )
-        ]
+        pairs = zip(generation.sequences, await generation.collect(), strict=True)
+        built = (self._builder(manager, sequence).add(output) for sequence, output in pairs)
+        is_heavy = len(generation.sequences) > _INLINE_RESULTS or self.inputs[0].return_logprob
+        results = await asyncio.to_thread(list, built) if is_heavy else list(built)
         return results if self._is_batch or len(results) > 1 else results[0]
 
     async def results(
@@ -126,7 +127,6 @@ def _to_input(
     item: Mapping[str, Any], names: dict[str, str], trace_headers: dict[str, str]
 ) -> GenerateInput:
     fields = Fields(item, names)
-    salts = [fields.string(key, "", limits.MAX_NAME_CHARS) for key in ("cache_salt", "extra_key")]
     return GenerateInput(
         text=item.get("text"),
         input_ids=item.get("input_ids"),
@@ -140,7 +140,7 @@ def _to_input(
         top_logprobs_num=fields.integer("top_logprobs_num", 0, 0, limits.MAX_TOP_LOGPROBS),
         token_ids_logprob=item.get("token_ids_logprob"),
         priority=fields.integer("priority", 0, -(2**63), 2**63 - 1),
-        cache_salt="\0".join(salts).rstrip("\0"),
+        cache_salt=read_cache_salt(fields),
         trace_headers=trace_headers,
     )
 

@@ -17,7 +17,7 @@ from treadle.text.inputs import GenerateInput
 from treadle.text.stops import compile_stop_regex
 
 _GREEDY_BELOW = 1e-6
-_SAMPLING_KEYS = frozenset(
+SAMPLING_KEYS = frozenset(
     (
         *("max_new_tokens", "min_new_tokens", "n", "sampling_seed", "seed", "logit_bias"),
         *("temperature", "top_k", "top_p", "min_p"),
@@ -46,6 +46,12 @@ class Options:
 
 def own_fields(request: GenerateInput) -> Fields:
     return Fields(vars(request), request.field_names)
+
+
+def read_cache_salt(fields: Fields) -> str:
+    """SGLang has two fields for it, and both count."""
+    salts = [fields.string(key, "", limits.MAX_NAME_CHARS) for key in ("cache_salt", "extra_key")]
+    return "\0".join(salts).rstrip("\0")
 
 
 def prompt_key(request: GenerateInput) -> str:
@@ -88,7 +94,7 @@ class Validator:
             stream_interval=params.integer("stream_interval", 1, 1),
             rid=fields.string("rid", None, limits.MAX_NAME_CHARS),
             priority=fields.integer("priority", 0, -(2**63), 2**63 - 1),
-            cache_salt=fields.string("cache_salt", "", limits.MAX_NAME_CHARS),
+            cache_salt=fields.string("cache_salt", "", 2 * limits.MAX_NAME_CHARS + 1),
             custom_params=_custom_params(params),
         )
 
@@ -192,8 +198,8 @@ class BatchSize:
 
 
 def _refuse_unknown(params: dict[str, Any]) -> None:
-    for key in params.keys() - _SAMPLING_KEYS:
-        near = difflib.get_close_matches(str(key)[:64], _SAMPLING_KEYS, n=1)
+    for key in params.keys() - SAMPLING_KEYS:
+        near = difflib.get_close_matches(str(key)[:64], SAMPLING_KEYS, n=1)
         hint = f"; did you mean {near[0]}?" if near else ""
         message = f"sampling_params has no field {shown(key)}{hint}"
         raise RequestError(message, param="sampling_params")

@@ -83,6 +83,7 @@ async def responses(
 ) -> AsyncGenerator[pb.GenerateResponse, None]:
     """A `chunk` for each new piece if it streams, and for each sequence a `complete` with all."""
     totals = [Output(key=sequence.request.key) for sequence in generation.sequences]
+    reasoning_tokens: dict[int, int] = {}  # of the sequences that have closed their reasoning
     async for index, output in generation:
         sequence, total = generation.sequences[index], totals[index]
         is_first = not total.token_ids
@@ -94,7 +95,9 @@ async def responses(
             "cached_tokens": sequence.cached_tokens,
         }
         if reasoning_end_id is not None:
-            shared["reasoning_tokens"] = _count_through(total.token_ids, reasoning_end_id)
+            if reasoning_end_id in output.token_ids and index not in reasoning_tokens:
+                reasoning_tokens[index] = total.token_ids.index(reasoning_end_id) + 1
+            shared["reasoning_tokens"] = reasoning_tokens.get(index, len(total.token_ids))
         if request.stream and output.token_ids:
             chunk = pb.GenerateStreamChunk(token_ids=output.token_ids, **shared)
             if request.return_logprob:
@@ -105,10 +108,6 @@ async def responses(
         if total.finish:
             complete = _complete(sequence, total, shared)
             yield pb.GenerateResponse(request_id=request.request_id, complete=complete)
-
-
-def _count_through(token_ids: list[int], last_id: int) -> int:
-    return token_ids.index(last_id) + 1 if last_id in token_ids else len(token_ids)
 
 
 def _complete(sequence: Sequence, total: Output, shared: dict[str, Any]) -> pb.GenerateComplete:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -18,7 +19,8 @@ async def generate(request: Request) -> Response:
     """Continue a prompt or a batch of them. No chat template is applied."""
     body, manager = await http.read_json(request), http.get_manager(request)
     http.note_ignored_fields(body.keys() - GENERATE_FIELDS)
-    call = GenerateCall(body, trace_headers=http.trace_headers(request))
+    read = partial(GenerateCall, body, trace_headers=http.trace_headers(request))
+    call = await http.compute(read, is_heavy=http.has_large_body(request))
     if not call.stream:
         return http.json_response(await http.while_connected(request, call.run(manager)))
     generation = await http.while_connected(request, call.submit(manager))

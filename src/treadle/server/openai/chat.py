@@ -8,7 +8,7 @@ from fastapi import Request, Response
 
 from treadle.messages import TokenLogprob
 from treadle.server import http
-from treadle.server.chat_body import Body, compute, read_body, run_chat
+from treadle.server.chat_body import Body, read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.chat_request import read_chat
 from treadle.server.openai.common import Json
@@ -44,7 +44,7 @@ async def create_chat_completion(request: Request) -> Response:
         ]
         return http.json_response(envelope | {"choices": choices, "usage": usage})
 
-    return await compute(respond, is_heavy=call.settings.return_logprob)
+    return await http.compute(respond, is_heavy=call.settings.return_logprob)
 
 
 def _read_call(request: Request, body: Body) -> _Call:

@@ -10,7 +10,7 @@ from fastapi import Request, Response
 
 from treadle.messages import Output, TokenLogprob
 from treadle.server import http
-from treadle.server.chat_body import Body, compute, read_body
+from treadle.server.chat_body import Body, read_body
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.text import limits
@@ -88,7 +88,7 @@ async def _answer(request: Request, call: _Call) -> Response:
         return http.json_response(envelope | {"choices": whole, "usage": common.usage(generation)})
 
     # An evaluation's batch has logprobs by the hundred thousand.
-    return await compute(respond, is_heavy=call.inputs[0].return_logprob)
+    return await http.compute(respond, is_heavy=call.inputs[0].return_logprob or len(choices) > 256)
 
 
 async def _chunks(
@@ -96,7 +96,7 @@ async def _chunks(
 ) -> AsyncGenerator[bytes, None]:
     async for index, output in generation:
         if output.prompt_logprobs:
-            choice = await compute(partial(choices[index].add, output), is_heavy=True)
+            choice = await http.compute(partial(choices[index].add, output), is_heavy=True)
         else:
             choice = choices[index].add(output)
         if choice["text"] or output.finish or output.logprobs:

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from treadle.errors import RequestError
 from treadle.server import http
-from treadle.server.chat_body import compute, read_body, run_chat
+from treadle.server.chat_body import read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.server.openai.responses_request import DeclaredTool, ResponsesCall
@@ -53,7 +53,7 @@ class _ResponseWriter:
     async def finished(self) -> Json:
         [sequence] = self._started.generation.sequences
         is_cut = self._reply.ending == "length"
-        output = await compute(
+        output = await http.compute(
             lambda: [self._item(block, is_done=True) for block in self._reply.blocks],
             is_heavy=bool(self._reply.logprobs),
         )
@@ -81,7 +81,7 @@ class _ResponseWriter:
         async for _, events, _ in self._started.updates():
             chunks = chain.from_iterable(map(self._translate, events))
             has_logprobs = bool(self._reply.finish and self._reply.logprobs)
-            yield await compute(partial(b"".join, chunks), is_heavy=has_logprobs)
+            yield await http.compute(partial(b"".join, chunks), is_heavy=has_logprobs)
         response = await self.finished()
         yield self._event(response["status"], response=response)
 

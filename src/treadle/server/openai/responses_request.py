@@ -16,13 +16,13 @@ _CUSTOM_PARAMETERS = {
     "properties": {"input": {"type": "string"}},
     "required": ["input"],
 }
-_HOSTED_ITEMS = (
+HOSTED_ITEMS = (
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
     *("mcp_call", "mcp_list_tools"),
 )
 _ITEMS = (
     *("message", "reasoning", "function_call", "function_call_output"),
-    *("custom_tool_call", "custom_tool_call_output", "additional_tools", *_HOSTED_ITEMS),
+    *("custom_tool_call", "custom_tool_call_output", "additional_tools", *HOSTED_ITEMS),
 )
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "text")
 _STATELESS = "is not supported: this server stores nothing, so send the whole conversation as input"

@@ -11,6 +11,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from treadle.text.encoding import encode
+
 
 class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -38,11 +40,12 @@ class MarkerGuard:
         return self._placeholder.sub(lambda found: self._added[int(found[1])].content, text)
 
     def encode(self, rendered: str) -> list[int]:
+        """No BOS is added, since templates write their own."""
         if self._quoted not in rendered:
-            return _encode(self._tokenizer, rendered)
+            return encode(self._tokenizer, rendered)
         aliased = self._marker.sub(lambda found: self._spell(self._alias, found), rendered)
         twin, real_ids = self._twin
-        return [real_ids.get(id_, id_) for id_ in _encode(twin, self.reveal(aliased))]
+        return [real_ids.get(id_, id_) for id_ in encode(twin, self.reveal(aliased))]
 
     def _spell(self, prefix: str, marker: re.Match[str]) -> str:
         return f"{prefix}{self._ids[marker[0]]}q"
@@ -70,8 +73,3 @@ class MarkerGuard:
         twin.add_tokens(list(renamed.values()))
         twin_ids = {token.content: id_ for id_, token in twin.get_added_tokens_decoder().items()}
         return twin, {twin_ids[token.content]: id_ for id_, token in renamed.items()}
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    # The batch call releases the GIL. Templates write their own BOS.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

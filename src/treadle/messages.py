@@ -141,6 +141,7 @@ class Load(Struct, kw_only=True):
     model_path: str
     weight_version: str
     prompt_tokens: int = 0  # so far, cached or not: what the hit rate is a share of
+    generated_tokens: int = 0  # so far
     replicas: list["Load"] = []  # if there are several, of which this is the total
 
 

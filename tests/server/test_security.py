@@ -32,7 +32,7 @@ def processes(server):
 def test_every_route_but_health_is_closed(server):
     paths = server.get("/openapi.json", headers=AS_USER).json()["paths"]
     assert {"/generate", "/v1/messages", "/v1/models", "/metrics", "/flush_cache"} <= set(paths)
-    unlisted = dict.fromkeys(("/", "/openapi.json", "/healthz", "/health/x"), ("get",))
+    unlisted = dict.fromkeys(("/page/x", "/openapi.json", "/healthz", "/health/x"), ("get",))
     opened = {
         path
         for path, methods in (paths | unlisted).items()

@@ -9,6 +9,7 @@ from typing import Any
 
 import uvloop
 
+from treadle.cli import interrupts
 from treadle.cli.measure import measure
 from treadle.cli.timed_http import Client
 from treadle.cli.workloads import WARM_UP, WORKLOADS, PromptSource, Workload, corpus_text
@@ -88,6 +89,7 @@ def run(argv: list[str]) -> int:
         raise ConfigError("the URL is given twice")
     key = checked_key(args.api_key or os.environ.get("TREADLE_API_KEY") or None, "api_key")
     client = Client(args.address or args.url or "http://127.0.0.1:30000", key, args.timeout)
+    interrupts.started()
     results = uvloop.run(_bench(client, _workloads(args), args))
     return 1 if any(result["failed"] for result in results) else 0
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import dataclasses
 import re
 import sys
 from collections.abc import Iterator
@@ -10,20 +9,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from treadle.cli.offline import SAMPLING_KEYS, OfflineRun, unused_keys
+from treadle.cli import interrupts
+from treadle.cli.offline import OfflineRun, unused_keys
 from treadle.cli.prompt_files import Job, read_jobs
-from treadle.config.command_line import Parser, add_flags, add_option, number, read_flags
-from treadle.config.flags import Flag, flags_of
-from treadle.config.server_args import ServerArgs
-from treadle.errors import ConfigError, RequestError
-from treadle.launch.engine import Engine
-from treadle.text.inputs import GenerateInput
-from treadle.text.validation import Validator
-
-_SERVER_ONLY = (  # beside the group of that name
-    *("served_model_name", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
-    *("enable_metrics", "metrics_prefix", "metrics_port"),
+from treadle.cli.shared_flags import (
+    add_engine_flags,
+    add_sampling_flags,
+    read_engine_flags,
+    read_sampling_flags,
 )
+from treadle.config.command_line import Parser, add_option
+from treadle.errors import ConfigError
+from treadle.launch.engine import Engine
+
+_CHAT_API_ONLY = ("tool_call_parser", "reasoning_parser")
 
 
 def build_parser() -> Parser:
@@ -44,40 +43,25 @@ def build_parser() -> Parser:
     add_option(files, "--output", metavar="FILE", help="write the results there, as JSON Lines")
     add_option(files, "--json", action="store_true", help="print JSON Lines, as --input does")
     add_option(files, "--chat", action="store_true", help="send each prompt as a user message")
-    _add_sampling_flags(parser.add_argument_group("sampling (default: the model's)"))
-    flags = [
-        dataclasses.replace(flag, help=argparse.SUPPRESS) if _needs_server(flag) else flag
-        for flag in flags_of(ServerArgs)
-    ]
-    add_flags(parser, flags)
+    add_sampling_flags(parser, default_length="128")
+    add_engine_flags(parser, _CHAT_API_ONLY)
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="text to continue")
     return parser
-
-
-def _add_sampling_flags(group: argparse._ArgumentGroup) -> None:
-    add_option(
-        group, "--max-new-tokens", type=number(int), metavar="N", help="per reply (default: 128)"
-    )
-    add_option(group, "--temperature", type=float, metavar="X", help="0 is greedy")
-    add_option(group, "--top-p", type=float, metavar="X", help="keep this share of probability")
-    add_option(group, "--top-k", type=int, metavar="N", help="keep this many tokens")
-    add_option(group, "--seed", type=int, metavar="N", help="make the replies repeatable")
-    add_option(group, "--stop", action="append", metavar="TEXT", help="a stop string; repeatable")
 
 
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     if args.model is not None and hasattr(args, "model_path"):
         args.model, args.prompts = None, [args.model, *args.prompts]
-    server_args, sampling, jobs = _server_args(args), _sampling(args), _jobs(args)
-    if hasattr(args, "max_tokens") and not args.max_new_tokens:
-        print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
+    server_args = read_engine_flags(args, _CHAT_API_ONLY)
+    sampling, jobs = read_sampling_flags(args), _jobs(args)
     if keys := unused_keys(jobs):
         print(f"note: these keys are only copied to the results: {keys}", file=sys.stderr)
     with (
         _output(args) as output,
         Engine(server_args=server_args, num_prompts=len(jobs)) as engine,
     ):
+        interrupts.started()
         if output is not sys.stdout and Path(output.name).is_file():
             output.truncate(0)
         as_json = bool(args.json or args.input or args.output)
@@ -86,31 +70,6 @@ def run(argv: list[str]) -> int:
     if offline.failed:
         print(f"treadle: {offline.failed} of {len(jobs)} prompts failed", file=sys.stderr)
     return 1 if offline.failed else 0
-
-
-def _needs_server(flag: Flag) -> bool:
-    return flag.group == "server" or flag.field in _SERVER_ONLY
-
-
-def _server_args(args: argparse.Namespace) -> ServerArgs:
-    flags = flags_of(ServerArgs)
-    given = read_flags(args, flags)
-    for flag in filter(_needs_server, flags):
-        if flag.field in given:
-            raise ConfigError(f"{flag.name} is for `treadle serve` and would do nothing here")
-    return ServerArgs.from_keywords(**{"log_level": "warning"} | given)
-
-
-def _sampling(args: argparse.Namespace) -> dict[str, object]:
-    """The sampling flags, checked before the model loads and not once for each line."""
-    sampling = {key: getattr(args, key) for key in SAMPLING_KEYS if getattr(args, key) is not None}
-    names = {key: f"--{key.replace('_', '-')}" for key in sampling}
-    validator = Validator(vocab_size=1, context_length=1, eos_token_ids=(), sampling_defaults={})
-    try:
-        validator.options(GenerateInput(sampling_params=sampling, field_names=names))
-    except RequestError as error:
-        raise ConfigError(error.message) from None
-    return sampling
 
 
 def _jobs(args: argparse.Namespace) -> list[Job]:

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from treadle.cli.prompt_files import PROMPT_KEYS, Job
+from treadle.cli.shared_flags import SAMPLING_KEYS
 from treadle.errors import EngineError, RequestError, TreadleError
 from treadle.launch.engine import Engine
 from treadle.text.fields import Fields, shown, well_formed
 
-SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _USED_KEYS = {*PROMPT_KEYS, *SAMPLING_KEYS, "max_tokens", "sampling_params", "chat_template_kwargs"}
 _MOST_OPEN = 4096
 # JSON allows these as they are, but some readers of JSON Lines split at them.

@@ -1,5 +1,6 @@
 """`treadle serve`."""
 
+from treadle.cli import interrupts
 from treadle.config.command_line import Parser
 from treadle.config.server_args import ServerArgs
 from treadle.server.launch import launch_server
@@ -16,5 +17,7 @@ def build_parser() -> Parser:
 
 
 def run(argv: list[str]) -> int:
-    launch_server(ServerArgs.from_cli_args(build_parser().parse(argv)))
+    server_args = ServerArgs.from_cli_args(build_parser().parse(argv))
+    interrupts.stop_is_success()
+    launch_server(server_args)
     return 0

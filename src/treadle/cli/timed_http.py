@@ -8,11 +8,10 @@ import json
 import time
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 import httptools
 
-from treadle.errors import ConfigError
+from treadle.cli.address import Address
 
 
 @dataclass
@@ -36,34 +35,25 @@ class Client:
     """Talks to one server, on a new connection for each request."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-            self._host = (parts.hostname or "").encode("idna").decode()
-        except (KeyError, ValueError):
-            self._host = ""
-        if not self._host or parts.scheme not in ("http", "https") or "@" in parts.netloc:
-            raise ConfigError("the server's URL must look like http://127.0.0.1:30000")
-        self._tls = parts.scheme == "https"
-        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        self._root = quote(path.removesuffix("/v1"), safe="/%")
+        self._address = Address.parse(url)
         self._timeout = timeout
-        self._headers = f"Host: {parts.netloc}\r\nConnection: close\r\n"
+        self._headers = f"Host: {self._address.authority}\r\nConnection: close\r\n"
         if api_key:
             self._headers += f"Authorization: Bearer {api_key}\r\n"
-        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self.url = self._address.url
 
     async def request(self, path: str, payload: dict[str, Any] | None = None) -> Reply:
         """POST the payload, or GET without one. A failure is told in the reply."""
+        address = self._address
         body = b"" if payload is None else json.dumps(payload).encode()
-        head = f"{'POST' if body else 'GET'} {self._root}{path} HTTP/1.1\r\n{self._headers}"
+        head = f"{'POST' if body else 'GET'} {address.root}{path} HTTP/1.1\r\n{self._headers}"
         if body:
             head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         recorder = _Recorder()
         try:
             async with asyncio.timeout(self._timeout):
                 transport, _ = await asyncio.get_running_loop().create_connection(
-                    lambda: recorder, self._host, self._port, ssl=self._tls or None
+                    lambda: recorder, address.host, address.port, ssl=address.is_tls or None
                 )
                 try:
                     transport.write(head.encode() + b"\r\n" + body)

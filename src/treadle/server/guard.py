@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.errors import RequestError
+from treadle.server import page
 from treadle.server.keys import bearer_token
 from treadle.server.service import Service
 
-OPEN_PATHS = frozenset({"/health", "/health_generate"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", *page.FILES})
 Headers = dict[bytes, bytes]
 
 

@@ -78,7 +78,7 @@ def _state(manager: TokenizerManager, scheduler_info: dict[str, Any], load: Load
     }
     if manager.server_args.speculative_algorithm:
         state["avg_spec_accept_length"] = load.spec_accept_length
-    del state["replicas"], state["prompt_tokens"]
+    del state["replicas"]
     return state
 
 

@@ -1,0 +1,66 @@
+"""`treadle chat`."""
+
+import argparse
+import os
+import sys
+
+from treadle.cli.address import Address
+from treadle.cli.chat_remote import RemotePartner
+from treadle.cli.chat_session import Session
+from treadle.cli.shared_flags import (
+    add_engine_flags,
+    add_sampling_flags,
+    read_engine_flags,
+    read_sampling_flags,
+)
+from treadle.config.command_line import Parser, add_option, read_flags
+from treadle.config.flags import flags_of
+from treadle.config.server_args import ServerArgs, checked_key
+from treadle.errors import ConfigError
+
+_UNUSED = ("tool_call_parser",)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="treadle chat",
+        usage="%(prog)s MODEL [flags]\n       %(prog)s --url URL [flags]",
+        description="Talk to a model, which is loaded here with no port, or to a running server.",
+    )
+    group = parser.add_argument_group("chat")
+    add_option(group, "--url", help="a running server's address")
+    key_help = "that server's key (or set TREADLE_API_KEY)"
+    add_option(group, "--api-key", metavar="KEY", default=argparse.SUPPRESS, help=key_help)
+    add_option(group, "--system", metavar="TEXT", help="the system prompt")
+    add_sampling_flags(parser, default_length="as many as the context holds")
+    add_engine_flags(parser, _UNUSED)
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    args = build_parser().parse(argv)
+    if args.model and "://" in args.model and not args.url:
+        args.model, args.url = None, args.model
+    sampling = read_sampling_flags(args)
+    if args.url is not None:
+        return Session(_remote_partner(args), args.system, sampling).run()
+    if not (args.model or args.config or hasattr(args, "model_path")):
+        raise ConfigError("name a MODEL to load, or a running server with --url URL")
+    server_args = read_engine_flags(args, _UNUSED)
+    if sys.stdin.isatty():
+        print(f"Loading {server_args.model_path} ...", file=sys.stderr)
+    from treadle.cli.chat_local import LocalPartner
+
+    with LocalPartner(server_args=server_args, num_prompts=1) as partner:
+        return Session(partner, args.system, sampling).run()
+
+
+def _remote_partner(args: argparse.Namespace) -> RemotePartner:
+    flags = flags_of(ServerArgs)
+    given = read_flags(args, flags)
+    for flag in flags:
+        if flag.field in given and flag.field not in ("api_key", "model_path"):
+            hint = "; --max-new-tokens limits a reply" if flag.field == "max_tokens" else ""
+            raise ConfigError(f"{flag.name} is the server's to set, not for --url{hint}")
+    key = checked_key(given.get("api_key") or os.environ.get("TREADLE_API_KEY") or None, "api_key")
+    return RemotePartner(Address.parse(args.url), key, given.get("model_path"))

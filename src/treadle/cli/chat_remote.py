@@ -1,0 +1,108 @@
+"""A chat partner behind a URL, which speaks OpenAI's chat completions."""
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+
+from treadle.cli.address import Address
+from treadle.cli.chat_session import Delta, Usage, as_text
+from treadle.errors import RequestError
+from treadle.text.conversation import Message
+
+_SECONDS_TO_CONNECT = 10
+_STRANGE_REPLY = (ValueError, LookupError, TypeError, AttributeError)
+
+
+class RemotePartner:
+    def __init__(self, address: Address, api_key: str | None, model: str | None) -> None:
+        self._address = address
+        self._headers = {"Content-Type": b"application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}".encode()
+        with self._call("/v1/models") as response:  # so a wrong address or key shows at once
+            self._model = model or str(json.load(response)["data"][0]["id"])
+        self.description = f"{self._model} at {address.url}"
+
+    def reply(
+        self, messages: list[Message], sampling: dict[str, Any]
+    ) -> Generator[Delta | Usage, None, None]:
+        request = {
+            **{"max_tokens" if k == "max_new_tokens" else k: v for k, v in sampling.items()},
+            "model": self._model,
+            "messages": [_on_the_wire(message) for message in messages],
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        is_cut = False
+        with self._call("/v1/chat/completions", request) as response:
+            for chunk in _chunks(response):
+                for choice in chunk["choices"]:
+                    is_cut |= choice.get("finish_reason") == "length"
+                    yield from _deltas(choice["delta"])
+                if usage := chunk.get("usage"):
+                    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+                    yield Usage(usage["prompt_tokens"], cached, usage["completion_tokens"], is_cut)
+
+    @contextmanager
+    def _call(self, path: str, request: object = None) -> Iterator[HTTPResponse]:
+        """Whatever goes wrong, also while the reply is read, becomes a `RequestError`."""
+        address = self._address
+        kind = HTTPSConnection if address.is_tls else HTTPConnection
+        connection = kind(address.host, address.port, timeout=_SECONDS_TO_CONNECT)
+        try:
+            with closing(connection):
+                connection.connect()
+                connection.sock.settimeout(None)  # a request may wait long for its turn
+                method, body = ("POST", json.dumps(request)) if request else ("GET", None)
+                connection.request(method, address.root + path, body, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise _refusal(response)
+                    yield response
+        except RequestError:
+            raise
+        except OSError as error:
+            raise RequestError(f"cannot reach {address.url}: {error.strerror or error}") from None
+        except (HTTPException, *_STRANGE_REPLY):
+            raise RequestError(f"{address.url}{path} gave no whole OpenAI-style reply") from None
+
+
+def _on_the_wire(message: Message) -> dict[str, str]:
+    reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
+    return {"role": message.role, "content": message.content, **reasoning}
+
+
+def _chunks(response: HTTPResponse) -> Iterator[dict[str, Any]]:
+    for line in response:
+        field, _, data = line.partition(b":")
+        if field != b"data":
+            continue
+        if data.strip() == b"[DONE]":
+            return
+        chunk = json.loads(data)
+        if "error" in chunk:
+            raise _error(chunk)
+        yield chunk
+    raise RequestError("the connection broke before the reply ended")
+
+
+def _deltas(delta: dict[str, Any]) -> Iterator[Delta]:
+    if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+        yield Delta("reasoning", str(reasoning))
+    if delta.get("content"):
+        yield Delta("content", str(delta["content"]))
+
+
+def _refusal(response: HTTPResponse) -> RequestError:
+    if response.status == 401:
+        return RequestError("the server wants a valid key: set TREADLE_API_KEY or --api-key")
+    with suppress(*_STRANGE_REPLY):
+        return _error(json.load(response))
+    return RequestError(f"the server answered HTTP {response.status}")
+
+
+def _error(body: dict[str, Any]) -> RequestError:
+    message = " ".join(body["error"]["message"].split())
+    return RequestError(as_text(message), code=body["error"].get("code"))

@@ -1,0 +1,174 @@
+"""A conversation in the terminal. Only the replies go to standard output."""
+
+import io
+import re
+import sys
+import time
+from collections.abc import Generator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from rich.console import Console
+
+from treadle.cli import interrupts
+from treadle.errors import EngineError, RequestError
+from treadle.text.conversation import Message
+from treadle.text.fields import well_formed
+
+_HELP = "/clear starts afresh. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
+# A terminal would obey these: move the cursor, retitle the window, write to the clipboard.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Delta(NamedTuple):
+    kind: Literal["reasoning", "content"]
+    text: str
+
+
+class Usage(NamedTuple):
+    """What ends a reply."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    is_cut: bool
+
+
+class Partner(Protocol):
+    """Whoever replies."""
+
+    @property
+    def description(self) -> str: ...
+
+    def reply(
+        self, messages: list[Message], sampling: dict[str, Any]
+    ) -> Generator[Delta | Usage, None, None]:
+        """Closing the generator ends the request. A failure is a `RequestError`."""
+
+
+@dataclass
+class _Turn:
+    answer: Message
+    sent_at: float
+    first_at: float | None = None
+    shown: str = "\n"  # the last piece of text
+    kind: str = ""
+
+    def figures(self, usage: Usage) -> str:
+        tokens = usage.completion_tokens
+        parts = [f"{tokens:,} token{'s' * (tokens != 1)}"]
+        if self.first_at:
+            if tokens > 1:
+                speed = (tokens - 1) / (time.perf_counter() - self.first_at)
+                parts.insert(0, f"{speed:,.1f} tokens/s")
+            parts.append(f"first after {1000 * (self.first_at - self.sent_at):,.0f} ms")
+        parts.append(f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} prompt tokens cached")
+        return ", ".join(parts + ["cut off at the token limit"] * usage.is_cut)
+
+
+class Session:
+    """Without a terminal, each line of standard input is a message, and a failure ends it."""
+
+    def __init__(self, partner: Partner, system: str | None, sampling: dict[str, Any]) -> None:
+        self._partner = partner
+        self._sampling = sampling
+        self._opening = [Message("system", well_formed(system))] if system else []
+        self._history = list(self._opening)
+        self._is_interactive = sys.stdin.isatty()
+        self._console = Console(stderr=True, soft_wrap=True)
+
+    def run(self) -> int:
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="replace")
+        if self._is_interactive:
+            _enable_line_editing()
+            self._note(f"{self._partner.description}\n{_HELP}\n")
+        interrupts.started()
+        while (line := self._read()) is not None:
+            command = line.lower()
+            if command in ("/exit", "/quit"):
+                break
+            if command == "/clear":
+                self._history = list(self._opening)
+                self._note("The conversation is cleared.\n")
+            elif re.fullmatch(r"/[a-z?]*", command):
+                self._note(f"{_HELP}\n")
+            elif line:
+                self._exchange(Message("user", line))
+        return 0
+
+    def _read(self) -> str | None:
+        """The next message, or None at the end."""
+        shows_prompt = self._is_interactive and sys.stdout.isatty()
+        try:
+            if self._is_interactive and not shows_prompt:  # the replies go to a file
+                print("> ", end="", file=sys.stderr, flush=True)
+            return input("> " if shows_prompt else "").removeprefix("\ufeff").strip()
+        except (EOFError, KeyboardInterrupt) as ending:
+            if self._is_interactive:
+                print(file=sys.stderr)
+            if isinstance(ending, EOFError):
+                return None
+            raise
+
+    def _exchange(self, question: Message) -> None:
+        turn = _Turn(Message("assistant"), sent_at=time.perf_counter())
+        try:
+            self._note(self._stream(question, turn) + "\n")
+        except KeyboardInterrupt:
+            if not self._is_interactive:
+                raise
+            self._note("Stopped.\n")
+        except RequestError as error:
+            if isinstance(error, EngineError) or not self._is_interactive:
+                raise
+            is_full = error.code == "context_length_exceeded"
+            self._note(f"error: {error}{' (/clear starts afresh)' * is_full}\n", "red")
+        if turn.first_at:  # a message that got nothing back would only fail again
+            self._history += [question, turn.answer]
+
+    def _stream(self, question: Message, turn: _Turn) -> str:
+        """Show the reply, and return its figures."""
+        figures = ""
+        try:
+            with closing(self._partner.reply([*self._history, question], self._sampling)) as items:
+                for item in items:
+                    if isinstance(item, Usage):
+                        figures = turn.figures(item)
+                    else:
+                        self._show(item, turn)
+        finally:
+            self._end_line(turn)
+        return figures
+
+    def _show(self, delta: Delta, turn: _Turn) -> None:
+        turn.first_at = turn.first_at or time.perf_counter()
+        if delta.kind != turn.kind:
+            self._end_line(turn)
+        turn.kind, turn.shown = delta
+        if delta.kind == "reasoning":
+            turn.answer.reasoning += delta.text
+            self._console.out(as_text(delta.text), style="dim", end="", highlight=False)
+        else:
+            turn.answer.content += delta.text
+            print(as_text(delta.text), end="", flush=True)
+
+    def _end_line(self, turn: _Turn) -> None:
+        if not turn.shown.endswith("\n"):
+            print(file=sys.stderr if turn.kind == "reasoning" else sys.stdout, flush=True)
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        self._console.out(as_text(text), style=style, highlight=False)
+
+
+def as_text(text: str) -> str:
+    """With control characters spelled out. A carriage return is dropped, for the sake of CRLF."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
+
+
+def _enable_line_editing() -> None:
+    with suppress(ImportError):
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message

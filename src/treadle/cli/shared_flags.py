@@ -1,0 +1,70 @@
+"""The flags that `generate` and `chat` share: sampling, and an engine that has no port."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from treadle.config.command_line import Parser, add_flags, add_option, number, read_flags
+from treadle.config.flags import Flag, dashed, flags_of
+from treadle.config.server_args import ServerArgs
+from treadle.errors import ConfigError, RequestError
+from treadle.text.inputs import GenerateInput
+from treadle.text.validation import Validator
+
+SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+_DEFAULTS = {"log_level": "warning"}
+_SERVER_ONLY = (  # beside the group of that name
+    *("served_model_name", "max_queued_requests"),
+    *("enable_metrics", "metrics_prefix", "metrics_port"),
+)
+
+
+def add_sampling_flags(parser: Parser, default_length: str) -> None:
+    group = parser.add_argument_group("sampling (default: the model's)")
+    length_help = f"per reply (default: {default_length})"
+    add_option(group, "--max-new-tokens", type=number(int), metavar="N", help=length_help)
+    add_option(group, "--temperature", type=float, metavar="X", help="0 is greedy")
+    add_option(group, "--top-p", type=float, metavar="X", help="keep this share of probability")
+    add_option(group, "--top-k", type=int, metavar="N", help="keep this many tokens")
+    add_option(group, "--seed", type=int, metavar="N", help="make the replies repeatable")
+    add_option(group, "--stop", action="append", metavar="TEXT", help="a stop string; repeatable")
+
+
+def read_sampling_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """They are checked here, before the model loads, and not once for each prompt."""
+    sampling = {key: getattr(args, key) for key in SAMPLING_KEYS if getattr(args, key) is not None}
+    names = {key: dashed(key) for key in sampling}
+    validator = Validator(vocab_size=1, context_length=1, eos_token_ids=(), sampling_defaults={})
+    try:
+        validator.options(GenerateInput(sampling_params=sampling, field_names=names))
+    except RequestError as error:
+        raise ConfigError(error.message) from None
+    return sampling
+
+
+def add_engine_flags(parser: Parser, unused: Collection[str]) -> None:
+    """Those that need a server, and the fields in `unused`, are hidden, to be refused by name."""
+    flags = []
+    for flag in flags_of(ServerArgs):
+        summary = argparse.SUPPRESS if _is_idle(flag, unused) else flag.help
+        default = _DEFAULTS.get(flag.field, flag.default)
+        flags.append(dataclasses.replace(flag, help=summary, default=default))
+    own = parser.flag_names()
+    add_flags(parser, [flag for flag in flags if flag.name not in own])
+
+
+def read_engine_flags(args: argparse.Namespace, unused: Collection[str]) -> ServerArgs:
+    flags = flags_of(ServerArgs)
+    given = read_flags(args, flags)
+    for flag in flags:
+        if flag.field in given and _is_idle(flag, unused):
+            raise ConfigError(f"{flag.name} is for `treadle serve` and would do nothing here")
+    if hasattr(args, "max_tokens") and not args.max_new_tokens:
+        print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
+    return ServerArgs.from_keywords(**_DEFAULTS | given)
+
+
+def _is_idle(flag: Flag, unused: Collection[str]) -> bool:
+    return flag.group == "server" or flag.field in _SERVER_ONLY or flag.field in unused

@@ -9,6 +9,7 @@ import tokenizers
 from treadle.config.model_files import read_json
 from treadle.config.tokenizer_file import named_tokens, read_tokenizer_file
 from treadle.errors import ModelError
+from treadle.text.encoding import encode
 from treadle.text.fields import well_formed
 from treadle.text.vocabulary import Vocabulary
 
@@ -46,10 +47,7 @@ class Tokenizer:
         """Marker text becomes its token. A text that starts with BOS gets no second one."""
         bos = self.special_tokens.get("bos_token")
         add = add_special_tokens and not (bos and text.startswith(bos))
-        # Only the batch call releases the GIL.
-        [encoding] = self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=add)
-        ids: list[int] = encoding.ids
-        return ids
+        return encode(self.backend, well_formed(text), add_special_tokens=add)
 
     def is_far_longer_than(self, text: str, num_tokens: int) -> bool:
         """Whether it has well over that many tokens, at a cost that `num_tokens` bounds."""

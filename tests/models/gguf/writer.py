@@ -107,6 +107,8 @@ def write_gguf(
     for key, value in values.items():
         if key == "general.alignment":
             writer.add_custom_alignment(value)
+        elif type(value) is int:
+            writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (stored, kind) in (tensors or random_tensors(architecture, keys=keys)).items():

@@ -58,7 +58,7 @@ class Header:
             raise self.error(f"has no {key}")
         if kind in (float, bool) and type(value) is int:
             value = (float if kind is float else bool)(value)
-        if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.error(f"has {value!r:.40} for {key}, where one {kind.__name__} is needed")
         return value
 

@@ -24,7 +24,7 @@ def _ring(dtype: FloatType, is_scale: bool) -> bytes:
     ring = bytearray(random.Random(0).randbytes(_RING_VALUES * size))
     table = high_bytes * (256 // len(high_bytes))
     ring[size - 1 :: size] = ring[size - 1 :: size].translate(table)
-    return bytes(ring)
+    return bytes(ring) * 2  # so that a run may start anywhere in the first turn
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,10 @@ class _RandomTensor:
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         is_scale = len(self.shape) == 1 and not self.name.endswith("bias")
         ring, size = memoryview(_ring(self.dtype, is_scale)), row_bytes(self)
-        origin = zlib.crc32(self.name.encode()) * BLOCKS[self.dtype][1]
-        for rows in row_batches(self, start, stop):
-            at = (origin + rows.start * size) % len(ring)
-            turns, end = divmod(at + len(rows) * size, len(ring))
-            pieces = [ring[at:], *[ring] * (turns - 1), ring[:end]] if turns else [ring[at:end]]
-            yield rows.start, memoryview(b"".join(pieces))
+        turn, origin = len(ring) // 2, zlib.crc32(self.name.encode()) * BLOCKS[self.dtype][1]
+        for rows in row_batches(self, start, stop, turn):
+            at = (origin + rows.start * size) % turn
+            yield rows.start, ring[at : at + len(rows) * size]
 
     def to_float32(self) -> StoredTensor:
         return widened(self)

@@ -15,10 +15,12 @@ Slices = Iterator[tuple[int, memoryview]]
 _SLICE_BYTES = 16 << 20
 
 
-def row_batches(tensor: StoredTensor, start: int, stop: int | None) -> Iterator[range]:
+def row_batches(
+    tensor: StoredTensor, start: int, stop: int | None, most_bytes: int = _SLICE_BYTES
+) -> Iterator[range]:
     """Cut these rows into runs that are small enough to hold in memory."""
     stop = tensor.shape[0] if stop is None else stop
-    step = max(1, _SLICE_BYTES // row_bytes(tensor))
+    step = max(1, min(most_bytes, _SLICE_BYTES) // row_bytes(tensor))
     return (range(first, min(first + step, stop)) for first in range(start, stop, step))
 
 

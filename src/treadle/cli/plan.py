@@ -99,10 +99,10 @@ def _ranks(args: ServerArgs, model: ModelConfig, plan: Plan) -> list[dict[str, i
 
 
 def _print_memory(plan: Plan, args: ServerArgs, weight_type: str) -> None:
-    memory = plan.memory
+    memory, lazily = plan.memory, "" if args.device == "cuda" else ", taken as it fills"
     parts = [
         ("weights", memory.weights, weight_type),
-        ("KV pool", memory.kv_pool, f"{memory.kv_per_token:,} bytes a token, taken as it fills"),
+        ("KV pool", memory.kv_pool, f"{memory.kv_per_token:,} bytes a token{lazily}"),
         ("window pool", memory.window_pool, f"{memory.window_per_token:,} bytes a token"),
         ("state slots", memory.states, f"{format_bytes(memory.per_state)} each"),
         ("processes", memory.processes, ""),

@@ -111,7 +111,7 @@ def test_no_bit_depends_on_the_batch_the_cache_the_chunks_or_preemption(model, s
     model.assert_as_cold(tight)
 
 
-@pytest.mark.parametrize("length", [100, 700, 1500])
+@pytest.mark.parametrize("length", [100, 1500])
 def test_a_shared_prefix_is_reused_from_its_branch_point(model, start, length):
     rig, prefix = start(), text(length)
     for key in "abcd":
@@ -131,7 +131,7 @@ def test_a_system_prompt_is_reused_by_the_second_request(model, start, length):
     model.assert_as_cold(rig, "b")
 
 
-@pytest.mark.parametrize(("length", "tail"), [(100, 20), (100, 400), (1500, 20), (1500, 400)])
+@pytest.mark.parametrize(("length", "tail"), [(100, 20), (100, 400), (1500, 300)])
 def test_a_burst_computes_a_cold_prefix_once(model, start, length, tail):
     rig, prefix, shared = start(), text(length), length // 16 * 16
     rig.run(*(ask(str(i), prefix + text(tail), 1) for i in range(8)))

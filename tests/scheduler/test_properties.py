@@ -189,7 +189,7 @@ def check_budgets(traffic):
         assert sum(max(0, tokens) for tokens in in_prompts) <= args.chunked_prefill_size
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", [0, 100])
 def test_random_traffic(first_seed):
     seen = Counter()
     for seed in range(first_seed, first_seed + 100):

@@ -49,6 +49,11 @@ def say(child, line):
     return reply, counts
 
 
+def wait_until_reading(child):
+    """Python's line editor misses a signal in the instant before it waits for a key."""
+    wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_SLEEPING)
+
+
 def exit_status(child):
     child.expect(pexpect.EOF)
     assert "Traceback" not in child.before
@@ -65,11 +70,17 @@ def test_a_conversation_with_a_model_that_is_loaded_here(real_model):
         _, (_, cached, prompt) = say(child, "And of Italy?")
         assert prompt > first_prompt + tokens and cached > first_prompt - 16
 
+        child.send("half a thought")
+        child.expect_exact("half a thought")
+        wait_until_reading(child)
+        child.sendintr()
+        child.expect_exact("> ")
         child.sendline("/clear")
         child.expect_exact("> ")
         again, (_, _, prompt) = say(child, QUESTION)
         assert "Paris" in again and prompt == first_prompt
 
+        wait_until_reading(child)
         child.sendintr()
         assert exit_status(child) == 130
     assert children and all(map(is_gone, children))

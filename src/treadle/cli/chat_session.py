@@ -110,6 +110,8 @@ class Session:
                 print(file=sys.stderr)
             if isinstance(ending, EOFError):
                 return None
+            if _is_half_typed():
+                return ""
             raise
 
     def _exchange(self, question: Message) -> None:
@@ -172,3 +174,9 @@ def _enable_line_editing() -> None:
         import readline
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+
+
+def _is_half_typed() -> bool:
+    readline = sys.modules.get("readline")
+    line = readline.get_line_buffer() if readline else ""
+    return bool(line) and not line.endswith("\n")  # libedit keeps the line before

@@ -53,8 +53,8 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     if args.model is not None and hasattr(args, "model_path"):
         args.model, args.prompts = None, [args.model, *args.prompts]
-    server_args = read_engine_flags(args, _CHAT_API_ONLY)
-    sampling, jobs = read_sampling_flags(args), _jobs(args)
+    sampling, server_args = read_sampling_flags(args), read_engine_flags(args, _CHAT_API_ONLY)
+    jobs = _jobs(args)
     if keys := unused_keys(jobs):
         print(f"note: these keys are only copied to the results: {keys}", file=sys.stderr)
     with (

@@ -61,9 +61,10 @@ def read_engine_flags(args: argparse.Namespace, unused: Collection[str]) -> Serv
     for flag in flags:
         if flag.field in given and _is_idle(flag, unused):
             raise ConfigError(f"{flag.name} is for `treadle serve` and would do nothing here")
+    server_args = ServerArgs.from_keywords(**_DEFAULTS | given)
     if hasattr(args, "max_tokens") and not args.max_new_tokens:
         print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
-    return ServerArgs.from_keywords(**_DEFAULTS | given)
+    return server_args
 
 
 def _is_idle(flag: Flag, unused: Collection[str]) -> bool:

@@ -1,7 +1,11 @@
 """A scheduler's line to the router, when it is one of several replicas."""
 
+import logging
+
 from treadle.ipc import Sender
 from treadle.messages import ReplicaState, UpdateVote
+
+logger = logging.getLogger(__name__)
 
 
 class RouterLink:
@@ -24,6 +28,8 @@ class RouterLink:
             self._reported = state
 
     def vote(self, failure: str | None) -> None:
+        if failure is None:
+            logger.info("The new weights are loaded, and wait for the other replicas")
         self._sender.send(UpdateVote(failure))
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ from treadle.scheduler.routing import Routing
 
 _SUMMED = (
     *("running_requests", "queued_requests", "queued_tokens", "used_tokens", "max_total_tokens"),
-    *("generation_throughput", "retractions", "prompt_tokens"),
+    *("generation_throughput", "retractions", "prompt_tokens", "generated_tokens"),
 )
 
 

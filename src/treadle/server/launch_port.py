@@ -10,7 +10,7 @@ from treadle.errors import ConfigError
 _BODY = b'{"error": {"message": "the model is loading", "type": "server_error"}}'
 _LOADING = (
     b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
-    b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
+    b"refresh: 1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
 )
 
 

@@ -39,5 +39,7 @@ class StopSignals:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._listener is None:
             self._interrupted = True
+            if callable(previous := self._previous[signal.Signals(number)]):
+                previous(number, frame)  # the command line's sets a deadline for leaving
             raise KeyboardInterrupt
         self._listener()

@@ -41,4 +41,6 @@ def summary_lines(
         key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""
         body = '{"messages": [{"role": "user", "content": "Hello"}]}'
         lines.append(f"Try: curl {url}{key} -d '{body}'")
+        origin = url.removesuffix("/v1/chat/completions")
+        lines.append(f"Or open {origin}/ in a browser, or run: treadle chat --url {origin}")
     return lines

@@ -45,7 +45,7 @@ class CpuCollectives:
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         if self._own != self._stage[0]:
             self._peers.exchange({self._stage[0]: x.contiguous()}, {})
-            return x.new_zeros(1).expand(len(x), sum(widths))
+            return x.new_zeros(len(x), sum(widths))
         parts = [x.new_empty(len(x), width) for width in widths[1:]]
         self._peers.exchange({}, dict(zip(self._others, parts, strict=True)))
         return torch.cat([x, *parts], dim=1)

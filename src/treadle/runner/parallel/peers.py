@@ -1,11 +1,13 @@
 """The connections between the ranks of one replica, over gloo."""
 
+import ctypes
 import os
 import socket
 import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -19,6 +21,8 @@ from treadle.errors import EngineError
 # Waiting is no failure: a server may be idle. The launchers notice a dead rank or link.
 _FOR_EVER = timedelta(days=36_500)
 _SECONDS_FOR_THE_CAUSE = 3.0
+_PR_SET_TIMERSLACK = 29
+_TIMER_SLACK_NANOSECONDS = 100_000_000
 _MESSAGES, _TENSORS = 0, 1  # gloo keeps the order within a tag
 
 
@@ -47,8 +51,8 @@ class Peers:
         self.position, self.size = position, size
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        with _new_threads_wait_their_turn():
-            options._devices = [gloo.create_device(hostname=host)]  # not the hostname's address
+        with ThreadPoolExecutor(1) as passing_thread:
+            options._devices = [passing_thread.submit(_gloo_device, host).result()]
         options._threads, options._timeout = 1, timeout
         self._group = gloo(store, position, size, options)
         self._unfinished: defaultdict[tuple[int, int], deque[dist.Work]] = defaultdict(deque)
@@ -103,16 +107,12 @@ def naming_a_lost_peer() -> Iterator[None]:
         raise EngineError(f"the connection to another rank broke: {reason}") from None
 
 
-@contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gloo's thread spins on a lock. If it could preempt the holder, it would spin for a slice."""
-    is_usual = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
-    if is_usual:
+def _gloo_device(host: str) -> Any:
+    """Its thread takes after the one that makes it, which lets us mend two of its habits."""
+    if sys.platform == "linux":
+        # It spins on a lock. If it could preempt the holder, it would spin for a whole time slice.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        if is_usual:
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        # When idle it wakes every 10 ms, unless its timer may be late. Data still wakes it at once.
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NANOSECONDS))
+    return dist.ProcessGroupGloo.create_device(hostname=host)

@@ -15,11 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 
-from tests.servers import Server, serve
+from tests.servers import Server, peak_mib, serve
 from tests.tiny_model import write_tiny_model
 
 Job = Callable[[Server], object]
@@ -90,20 +89,13 @@ def longest_wait(server: Server, done: threading.Event) -> float:
     return longest
 
 
-def peak_mib(process: psutil.Process) -> float:
-    return (
-        int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0])
-        / 1024
-    )
-
-
 def measure(server: Server, run: Job) -> str:
     worker = psutil.Process(server.process.pid)
     processes = [worker, *server.children().values()]
 
     def usage() -> tuple[float, float, float]:
         seconds = [sum(process.cpu_times()[:2]) for process in processes]
-        return sum(seconds), seconds[0], sum(map(peak_mib, processes))
+        return sum(seconds), seconds[0], sum(peak_mib(process.pid) for process in processes)
 
     before, done = usage(), threading.Event()
     with ThreadPoolExecutor(1) as thread:

@@ -43,6 +43,11 @@ def is_gone(process):
         return True
 
 
+def peak_mib(pid):
+    """The most resident memory that the process has had."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 class Server:
     """A server from the moment it is started. `program` stands in for `treadle serve`."""
 

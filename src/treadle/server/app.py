@@ -1,6 +1,7 @@
 """The HTTP application: every API's routes behind one guard."""
 
 import re
+from functools import cache, partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -10,12 +11,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.errors import RequestError
-from treadle.server import anthropic, native, openai, operations
+from treadle.server import anthropic, native, openai, operations, page
 from treadle.server.guard import Guard
 from treadle.server.http import error_response, json_response
 from treadle.server.service import Service
 
-API_ROUTERS = (openai.router, native.router, anthropic.router, native.admin_router)
+API_ROUTERS = (openai.router, native.router, anthropic.router, native.admin_router, page.router)
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
 
 
@@ -30,6 +31,7 @@ def create_app(service: Service) -> ASGIApp:
         telemetry=_NO_TELEMETRY,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _handle_error),
     )
+    app.openapi = cache(partial(_describe, app))  # type: ignore[method-assign]
     app.state.service = service
     app.state.server_args = args
     app.state.tokenizer_manager = service.tokenizer_manager
@@ -53,6 +55,12 @@ def create_app(service: Service) -> ASGIApp:
 def path_patterns(*routers: APIRouter) -> dict[str, re.Pattern[str]]:
     routes = [route for router in routers for route in iter_route_contexts(router.routes)]
     return {route.path: route.path_regex for route in routes if route.path}
+
+
+def _describe(app: FastAPI) -> dict[str, Any]:
+    from treadle.server.openapi import describe
+
+    return describe(app)
 
 
 def _error_reply(scope: Scope, error: RequestError) -> Response:

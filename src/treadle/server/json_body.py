@@ -69,7 +69,7 @@ def _decode(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)
     except ValueError:  # the slow road takes lone surrogates, and says where a fault is
-        return _cleaned(json.loads(body), "") if body.strip() else {}
+        return _cleaned(json.loads(body.decode(errors="surrogatepass")), "") if body.strip() else {}
 
 
 def _cleaned(value: Any, path: str) -> Any:

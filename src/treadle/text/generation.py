@@ -10,6 +10,8 @@ from treadle.errors import RequestError, UnavailableError
 from treadle.messages import Finish, Output, RequestStats, TokenizedRequest
 from treadle.text.inputs import GenerateInput
 
+_FEW = 128
+
 
 @dataclass(kw_only=True, slots=True, eq=False)
 class Sequence:
@@ -87,6 +89,11 @@ class Generation:
         self._unadmitted = set(range(len(sequences)))  # replicas answer one by one
         self._failure: Finish | None = None
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_large(self) -> bool:
+        """Whether building its whole reply on the event loop could pause other streams."""
+        return len(self.sequences) > _FEW or any(s.request.logprobs for s in self.sequences)
 
     def deliver(self, index: int, output: Output) -> None:
         """Take an output from the tokenizer manager."""

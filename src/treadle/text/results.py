@@ -16,7 +16,6 @@ from treadle.text.validation import read_cache_salt
 Result = dict[str, Any]
 
 DEFAULT_MAX_NEW_TOKENS = 128
-_INLINE_RESULTS = 256
 _UNSUPPORTED = (
     *("input_embeds", "image_data", "audio_data", "video_data", "lora_path", "session_params"),
     *("return_hidden_states", "return_routed_experts", "custom_logit_processor"),
@@ -69,8 +68,7 @@ class GenerateCall:
         generation = await self.submit(manager)
         pairs = zip(generation.sequences, await generation.collect(), strict=True)
         built = (self._builder(manager, sequence).add(output) for sequence, output in pairs)
-        is_heavy = len(generation.sequences) > _INLINE_RESULTS or self.inputs[0].return_logprob
-        results = await asyncio.to_thread(list, built) if is_heavy else list(built)
+        results = await asyncio.to_thread(list, built) if generation.is_large else list(built)
         return results if self._is_batch or len(results) > 1 else results[0]
 
     async def results(

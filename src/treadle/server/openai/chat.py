@@ -44,7 +44,7 @@ async def create_chat_completion(request: Request) -> Response:
         ]
         return http.json_response(envelope | {"choices": choices, "usage": usage})
 
-    return await http.compute(respond, is_heavy=call.settings.return_logprob)
+    return await http.compute(respond, is_heavy=started.generation.is_large)
 
 
 def _read_call(request: Request, body: Body) -> _Call:

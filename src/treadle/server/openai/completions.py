@@ -87,8 +87,7 @@ async def _answer(request: Request, call: _Call) -> Response:
         whole = [choice.add(output) for choice, output in zip(choices, outputs, strict=True)]
         return http.json_response(envelope | {"choices": whole, "usage": common.usage(generation)})
 
-    # An evaluation's batch has logprobs by the hundred thousand.
-    return await http.compute(respond, is_heavy=call.inputs[0].return_logprob or len(choices) > 256)
+    return await http.compute(respond, is_heavy=generation.is_large)
 
 
 async def _chunks(

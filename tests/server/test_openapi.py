@@ -129,4 +129,5 @@ def test_a_route_reads_and_accepts_just_what_its_schema_says(server, path):
     others = {name for name in read - described if name.rpartition(".")[0] in parents}
     for name in others - {".messages.audio", ".messages.function_call"}:
         body = BASES[path] | next(trials(schema)) | {name[1:]: "a"}
-        assert server.post(path, body).status_code == 400, f"{name} works, but is not described"
+        refusal = re.search("is not supported|text only", server.post(path, body).text)
+        assert refusal, f"{name} is read, but neither described nor refused"

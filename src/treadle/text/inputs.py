@@ -16,6 +16,8 @@ class GenerateInput:
     sampling_params: dict[str, Any] = field(default_factory=dict)
     # What the caller's API calls a field, where it differs, so that errors use the caller's word.
     field_names: dict[str, str] = field(default_factory=dict)
+    # A Lark grammar for the whole reply, in which `@answer` is the grammar of `sampling_params`.
+    grammar_frame: str | None = None
     rid: str | None = None
     stream: bool = False
     return_logprob: bool = False

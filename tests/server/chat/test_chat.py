@@ -3,6 +3,7 @@ import json
 import jsonschema
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, completion_create_params
 
 from tests.chat_samples import MISTRAL, WEATHER, write_tokenizer_with_markers
@@ -20,6 +21,7 @@ from tests.server.chat.clients import (
 )
 from tests.servers import wait_until
 from tests.tiny_model import write_tiny_model
+from treadle.text.tokenizer import Tokenizer
 
 CHAT = "/v1/chat/completions"
 
@@ -31,7 +33,7 @@ def plain(server, **options):
 
 def streamed(server, **options):
     """Every chunk is checked against the SDK's type, and the SDK joins them."""
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in plain(server, stream=True, **options):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
@@ -156,7 +158,9 @@ def test_markers_that_are_single_tokens(tmp_path):
     size = write_tokenizer_with_markers(tmp_path)
     model = write_tiny_model(tmp_path / "model", vocab_size=size)
     (tmp_path / "tokenizer.json").replace(model / "tokenizer.json")
-    end_of_thought, calls_marker = size - 7, size - 3
+    end_of_thought, calls_marker = map(
+        Tokenizer(model).added_tokens.get, ("</think>", "[TOOL_CALLS]")
+    )
     template = MISTRAL + "{% if enable_thinking %}<think>{% endif %}"
     with serve_scripted(model, template, tmp_path, "--force-stream-usage") as server:
         tool = {"type": "function", "function": {"name": "f", "parameters": PERSON}}

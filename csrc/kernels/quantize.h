@@ -3,9 +3,9 @@
 // Weights and activations are both rotated by a Hadamard transform first. That leaves their dot
 // product as it was and spreads each outlier over its group, so few bits are wasted on range.
 //
-// Scales then bound the Euclidean length of each run of 16 values by 181. By Cauchy-Schwarz the
-// dot product of two runs fits 16 bits (181 * 181 < 32768), so CPUs without a dot product
-// instruction can sum a whole run in 16-bit lanes, exactly, at about twice the speed.
+// On CPUs without a dot product instruction, scales also bound the Euclidean length of each run of
+// 16 values by 181. By Cauchy-Schwarz the dot product of two runs then fits 16 bits
+// (181 * 181 < 32768), so a whole run is summed in 16-bit lanes, exactly and faster.
 #pragma once
 
 #include "kernels/math.h"
@@ -75,6 +75,12 @@ struct Group {
         return largest_lane(top);
     }
 
+    // With the activations' pairs bounded too, two products with unsigned weights never saturate.
+    INLINE float scale(bool of_activations) const {
+        if (!kNarrowSums) return largest(false) / 126.9f;
+        return larger(largest(of_activations) / 126.9f, longest_run() / kRunLength);
+    }
+
     static INLINE Octet magnitude(Octet x) { return Octet(WordOctet(x) & 0x7fffffff); }
 };
 
@@ -112,8 +118,7 @@ INLINE float round_up_to_bf16(float x) {
 }
 
 INLINE float quantize_int8(const Group& group, Codes& codes) {
-    const float needed = larger(group.largest(false) / 127, group.longest_run() / kRunLength);
-    const float scale = round_up_to_bf16(needed);
+    const float scale = round_up_to_bf16(group.scale(false));
     codes = Codes::round(group, scale);
     return scale;
 }
@@ -159,8 +164,7 @@ void quantize_activations(const float* input, int width, QuantizedGroup* target)
     for (int first = 0; first < width; first += kGroupSize, target += kQuantizedTileRows) {
         Group group = Group::read(input + first, width - first);
         group.rotate();
-        // With pairs bounded too, two products with unsigned weights never saturate 16 bits.
-        const float scale = larger(group.largest(true) / 126.9f, group.longest_run() / kRunLength);
+        const float scale = group.scale(true);
         const Codes codes = Codes::round(group, scale);
         codes.write_quads(target->words);
         target->scale = scale / kGroupSize;

@@ -36,7 +36,9 @@ int Matrix::channel_of(int row) const {
 void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, DataType type) {
     if (spec_.format == Format::coded) {
         const std::vector<DataType>& types = spec_.block_types;
-        check(std::count(types.begin(), types.end(), type), "the source has another block type");
+        const DataType held_as = is_float(type) ? DataType::q8_0 : type;
+        check(std::count(types.begin(), types.end(), held_as), "the source has another block type");
+        check(!is_float(type) || types.size() == 1, "floats cannot join other block types");
     } else if (spec_.format == Format::f16 || spec_.format == Format::bf16) {
         check(is_float(type) && Format(type) == spec_.format, "the source has another float type");
     }
@@ -56,8 +58,11 @@ void Matrix::pack(int row, const uint8_t* data, DataType type, std::vector<float
     const Kernels& kernels = cpu_->kernels;
     const int channel = channel_of(row);
     if (spec_.format == Format::coded) {
+        scratch.resize(spec_.columns);
+        if (is_float(type)) read_floats(kernels, data, type, spec_.columns, scratch.data());
         for (int group = 0; group < input_groups(); group++) {
-            const CodedGroup values = read_group(kernels, data, type, group, panels_.coding);
+            const CodedGroup values = is_float(type) ? encode_group(&scratch[group * kCodedSize])
+                                                     : read_group(kernels, data, type, group, panels_.coding);
             kernels.pack_coded(panels_, channel, group, values);
         }
     } else if (is_float(type) && spec_.format != Format::f32) {

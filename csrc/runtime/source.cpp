@@ -1,6 +1,7 @@
 #include "runtime/source.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "runtime/check.h"
 
@@ -149,6 +150,18 @@ CodedGroup read_group(const Kernels& kernels, const uint8_t* row, DataType type,
     } else {
         for (uint8_t& code : group.codes) code += (1 << (coding.bits - 1)) - middle;
     }
+    return group;
+}
+
+CodedGroup encode_group(const float* values) {
+    int32_t bits[kCodedSize], top_bits = 0;  // as integers, so that a NaN is the largest
+    std::memcpy(bits, values, sizeof bits);
+    for (int32_t each : bits) top_bits = std::max(top_bits, each & 0x7fffffff);
+    float top;
+    std::memcpy(&top, &top_bits, sizeof top);
+    CodedGroup group = {{}, {top / 127, top / 127}, {}};
+    if (!(top > 1e-30f && top < 1e30f)) return group;
+    for (int i = 0; i < kCodedSize; i++) group.codes[i] = int(values[i] * (127 / top) + 128.5f);
     return group;
 }
 

@@ -21,6 +21,9 @@ size_t row_bytes(DataType type, int columns);
 CodedGroup read_group(const Kernels& kernels, const uint8_t* row, DataType type, int group,
                       Coding coding);
 
+// 32 floats in the coding of Q8_0.
+CodedGroup encode_group(const float* values);
+
 void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns, float* output);
 
 }  // namespace treadle

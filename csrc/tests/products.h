@@ -44,6 +44,8 @@ inline void test_products(const CpuRef& cpu) {
                           "product in format " + std::to_string(int(format)));
         }
     }
+    const Floats weights = random_floats(35 * 96);
+    check_product(cpu, matrix_of(cpu, weights, 35, Format::coded), weights, 0.01, "floats coded in 8 bits");
 }
 
 // Sums in 16 bits come nearest to overflow when activations are parallel to weights, and pairs

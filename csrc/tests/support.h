@@ -64,7 +64,7 @@ inline std::vector<uint16_t> narrow(const Floats& values, Format format) {
 inline ops::MatrixRef matrix_of(const CpuRef& cpu, const Floats& values, int rows, Format format,
                                 Activation activation = Activation::none, bool gated = false) {
     Arena arena;
-    const MatrixSpec spec = {rows, int(values.size()) / rows, format, {}, activation, gated};
+    const MatrixSpec spec = {rows, int(values.size()) / rows, format, {DataType::q8_0}, activation, gated};
     auto matrix = std::make_shared<Matrix>(cpu, arena, spec);
     const std::vector<uint16_t> narrowed = narrow(values, format);
     if (format == Format::f32) {

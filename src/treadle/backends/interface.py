@@ -122,12 +122,14 @@ class Packer(Protocol):
         activation: Activation | None = None,
         gated: bool = False,
         min_bits: int = 4,
+        vocabulary: bool = False,
     ) -> Matrix:
         """Stack the parts' rows. Their types may differ, and `bias` has a value for each row.
 
         `Ops.linear` then gives `activation(x W^T + bias)`. A `gated` matrix has two parts of one
         shape, gate and up, and gives `activation(gate) * up`.
         It is not quantized below `min_bits`, which is 4, 8 or 16 (not at all).
+        A `vocabulary` matrix has a row for each token.
         """
 
     def experts(

@@ -10,7 +10,7 @@ from treadle.config.server_args import ServerArgs
 
 MIB = 2**20
 GIB = 2**30
-_BYTES_PER_WEIGHT = {"int8": 1.04, "int4": 0.62}  # scales included
+_BYTES_PER_WEIGHT = {"int8": 1.04, "int4": 0.54}  # scales included
 _ENGINE_BYTES = 350 * MIB  # one process of each kind, with the runner's working memory
 _EXTRA_PROCESS_BYTES = 150 * MIB
 _TORCH_BYTES = 250 * MIB

@@ -41,6 +41,11 @@ class ModelConfig:
     sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, min_p, repetition_penalty
     raw: Settings
 
+    def is_outer_layer(self, index: int) -> bool:
+        """Such layers' MLPs make huge activations, so their down projections keep 8 bits."""
+        count = len(self.layers)
+        return index < round(count / 8) or index >= count - count // 10
+
     @property
     def layer_caches(self) -> list[LayerCache]:
         return [layer.cache for layer in self.layers]
@@ -130,7 +135,8 @@ class Shard:
     def parameters(self, config: ModelConfig) -> ParameterCounts:
         """The weights that this rank loads."""
         layers, dense, sensitive = self.layers(config), 0, 0
-        for layer in config.layers[layers.start : layers.stop]:
+        for index in layers:
+            layer = config.layers[index]
             heads, kv_heads = (len(own) for own in self.heads(layer))
             mixed = heads * (layer.cache.value_dim or layer.cache.head_dim)
             keys = 0 if layer.cache.kind == "shared" else 2 * kv_heads * layer.cache.head_dim
@@ -138,7 +144,9 @@ class Shard:
             sensitive += mixed * (1 + gated) + keys + layer.experts + 3 * config.layer_input_size
             dense += mixed
             if layer.mlp_size:
-                dense += (2 + config.gated_mlp) * len(self.split(layer.mlp_size))
+                width, keeps_down = len(self.split(layer.mlp_size)), config.is_outer_layer(index)
+                dense += (2 + config.gated_mlp - keeps_down) * width
+                sensitive += keeps_down * width
             if layer.experts:
                 dense += 3 * layer.experts * len(self.split(layer.expert_size))
         has_table = self.is_first_stage or config.layer_input_size > 0

@@ -131,7 +131,8 @@ class Mlp:
         own = weights.shard.split(weights.layer.mlp_size)
         parts, activation = [part.rows(own) for part in inputs], activation_of(weights.config)
         self._up = weights.pack(*parts, activation=activation, gated=len(parts) == 2)
-        self._down = weights.pack_share(down, own)
+        min_bits = 8 if weights.config.is_outer_layer(weights.index) else 4
+        self._down = weights.pack_share(down, own, min_bits)
 
     @classmethod
     def load(cls, weights: Weights, *, bias: bool = False) -> Self:

@@ -82,7 +82,8 @@ class Table:
 
     def __init__(self, weights: Weights, stored: StoredTensor) -> None:
         self._ids = weights.shard.split(stored.shape[0])
-        self.matrix = weights.pack(Projection(take_rows(stored, self._ids)), min_bits=8)
+        own = Projection(take_rows(stored, self._ids))
+        self.matrix = weights.pack(own, min_bits=8, vocabulary=True)
 
     def __call__(self, ops: Ops, scale: float = 1.0) -> Activations:
         return ops.all_reduce(ops.embed(self.matrix, scale, self._ids.start))

@@ -108,6 +108,7 @@ class Weights:
         activation: Activation | None = None,
         gated: bool = False,
         min_bits: int = 4,
+        vocabulary: bool = False,
     ) -> Matrix:
         """Fuse these projections, which read the same input, into one matrix."""
         bias = None
@@ -115,13 +116,19 @@ class Weights:
             bias = array("f", chain.from_iterable(_bias_values(part) for part in parts))
         stored = [part.weight for part in parts]
         return self.packer.matrix(
-            stored, bias, activation=activation, gated=gated, min_bits=min_bits
+            stored,
+            bias,
+            activation=activation,
+            gated=gated,
+            min_bits=min_bits,
+            vocabulary=vocabulary,
         )
 
-    def pack_share(self, projection: Projection, inputs: range) -> Matrix:
+    def pack_share(self, projection: Projection, inputs: range, min_bits: int = 4) -> Matrix:
         """This rank's inputs of a projection whose results the ranks add up."""
         bias = projection.bias if self.shard.tp_rank == 0 else None
-        return self.pack(Projection(tensors.take_columns(projection.weight, inputs), bias))
+        share = Projection(tensors.take_columns(projection.weight, inputs), bias)
+        return self.pack(share, min_bits=min_bits)
 
 
 def _bias_values(part: Projection) -> Iterable[float]:

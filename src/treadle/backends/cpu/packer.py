@@ -36,12 +36,18 @@ class CpuPacker:
         activation: Activation | None = None,
         gated: bool = False,
         min_bits: int = 4,
+        vocabulary: bool = False,
     ) -> _native.Matrix:
+        dtypes: set[str] = {part.dtype for part in parts}
+        packed_as, columns = self._format(dtypes, min_bits), parts[0].shape[1]
+        # With 8-bit activations, the head alone would make a third of all of int8's error.
+        if vocabulary and self._quantization == "int8" and columns % BLOCKS["q8_0"][0] == 0:
+            packed_as, dtypes = Format.coded, {d if _is_block(d) else "q8_0" for d in dtypes}
         spec = _native.MatrixSpec(
             sum(part.shape[0] for part in parts),
-            parts[0].shape[1],
-            self._format({part.dtype for part in parts}, min_bits),
-            [DataType[part.dtype] for part in parts],
+            columns,
+            packed_as,
+            [DataType[dtype] for dtype in dtypes],
             _native.Activation[activation or "none"],
             gated,
         )
@@ -69,6 +75,10 @@ class CpuPacker:
         """Unless quantization is asked for, one that holds all these types without loss."""
         if self._quantization and min_bits <= 8:
             return Format["int8" if min_bits == 8 else self._quantization]
-        if all(BLOCKS[dtype][0] > 1 for dtype in dtypes):
+        if all(map(_is_block, dtypes)):
             return Format.coded
-        return Format[dtypes.pop()] if len(dtypes) == 1 else Format.f32
+        return Format[min(dtypes)] if len(dtypes) == 1 else Format.f32
+
+
+def _is_block(dtype: str) -> bool:
+    return BLOCKS[dtype][0] > 1

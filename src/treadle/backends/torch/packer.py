@@ -54,6 +54,7 @@ class TorchPacker:
         activation: Activation | None = None,
         gated: bool = False,
         min_bits: int = 4,
+        vocabulary: bool = False,
     ) -> TorchMatrix:
         weight = self._stack(parts)
         packed_bias = None

@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "a"}]
 # What each trial starts from. Every name in a trial is "a".
 BASES = {
     "/generate": {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True},
-    "/v1/score": {"query": "a", "items": "a", "label_token_ids": [0]},
+    "/v1/score": {},
     "/tokenize": {},
     "/detokenize": {},
     "/abort_request": {"rid": "a", "abort_all": True},
@@ -32,7 +32,7 @@ BASES = {
 }
 # Refusals that hang on another field or on the machine, which the schemas leave out.
 BEYOND_SCHEMAS = re.compile(
-    "needs one of|like the query|needs the last message|has no message|no tool to call|tools named"
+    "needs one of|needs the last message|has no message|no tool to call|tools named"
     r"|needs \w+ to be true|not in tools|is empty|is too long|paused_requests|rid has 1026"
 )
 

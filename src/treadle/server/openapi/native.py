@@ -41,6 +41,18 @@ _GENERATE = either(
         for prompt, schema in (("text", s.PROMPT_TEXT), ("input_ids", s.PROMPT_IDS))
     )
 )
+_LABELS = {"label_token_ids": list_of(s.TOKEN_ID, limits.MAX_LOGPROB_TOKEN_IDS, 1)}
+_SCORE = either(
+    *(
+        fields(
+            {"query": query, "items": items} | _LABELS, apply_softmax=BOOLEAN, item_first=BOOLEAN
+        )
+        for query, items in (
+            (STRING, s.one_or_list(STRING)),
+            (list_of(s.TOKEN_ID), list_of(list_of(s.TOKEN_ID), limits.MAX_SEQUENCES, 1)),
+        )
+    )
+)
 _TOKENIZE = fields({"prompt": s.one_or_list(STRING, least=0)}, add_special_tokens=BOOLEAN)
 _DETOKENIZE = fields(
     {"tokens": s.one_or_list(list_of(s.TOKEN_ID), least=0)}, skip_special_tokens=BOOLEAN
@@ -48,17 +60,7 @@ _DETOKENIZE = fields(
 
 BODIES = {
     "/generate": _GENERATE,
-    "/v1/score": fields(
-        {
-            "query": either(STRING, list_of(s.TOKEN_ID)),
-            "items": either(
-                s.one_or_list(STRING), list_of(list_of(s.TOKEN_ID), limits.MAX_SEQUENCES, 1)
-            ),
-            "label_token_ids": list_of(s.TOKEN_ID, limits.MAX_LOGPROB_TOKEN_IDS, 1),
-        },
-        apply_softmax=BOOLEAN,
-        item_first=BOOLEAN,
-    ),
+    "/v1/score": _SCORE,
     **dict.fromkeys(("/tokenize", "/v1/tokenize"), _TOKENIZE),
     **dict.fromkeys(("/detokenize", "/v1/detokenize"), _DETOKENIZE),
     "/abort_request": fields(rid=STRING, abort_all=BOOLEAN)

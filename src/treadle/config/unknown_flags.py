@@ -2,9 +2,12 @@
 
 import difflib
 
+from treadle.config.flags import Flag
+from treadle.errors import ConfigError
+
 _ALWAYS = "drop it, this is always on"
 _ADVICE = {
-    "use --kv-cache-gb or --max-total-tokens": ("kv-cache-buffer-size-gb kv-cache-memory-bytes"),
+    "use --kv-cache-gb or --max-total-tokens": "kv-cache-buffer-size-gb kv-cache-memory-bytes",
     "use --mem-fraction-static": "gpu-memory-utilization",
     "use --disable-cuda-graph": "enforce-eager",
     "set CUDA_VISIBLE_DEVICES to choose the GPUs for --device cuda": "base-gpu-id gpu-id-step",
@@ -22,7 +25,7 @@ _ADVICE = {
         "speculative-draft-model-path speculative-draft-model speculative-num-steps "
         "speculative-eagle-topk speculative-config"
     ),
-    "the KV cache is 16-bit, or has PyTorch's --dtype; --kv-cache-gb sets its size": "kv-cache-dtype",
+    "the KV cache is 16-bit or of --dtype; --kv-cache-gb sets its size": "kv-cache-dtype",
     "a page always holds 16 tokens; --max-total-tokens sets the pool's size": (
         "page-size block-size block-size-tokens"
     ),
@@ -58,6 +61,15 @@ _ADVICE = {
     "drop it, ranks take free ports; several machines meet at --dist-init-addr": "nccl-port",
     "end TLS at a proxy in front of --host and --port": "ssl-keyfile ssl-certfile ssl-ca-certs",
 }
+
+
+def find_flag(name: str, flags: list[Flag]) -> Flag:
+    """The flag with this name or alias."""
+    known = {alias: flag for flag in flags for alias in flag.names}
+    if found := known.get(name) or known.get(name.lower()):
+        return found
+    name = name.partition(":")[0]  # YAML reads "api-key:secret", with no space, as one key
+    raise ConfigError(unknown_flag_message(name, {alias: known[alias].name for alias in known}))
 
 
 def unknown_flag_message(name: str, known: dict[str, str]) -> str:

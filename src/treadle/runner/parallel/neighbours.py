@@ -38,7 +38,7 @@ class Neighbours:
 
     def swap(self, x: torch.Tensor) -> dict[int, torch.Tensor]:
         """Give `x`, of at most `MOST_BYTES`, to the others, and return theirs by position."""
-        data, theirs = x.view(torch.uint8).numpy(), {}
+        data, theirs = x.view(torch.uint8).numpy().data, {}
         with naming_a_lost_peer():
             for connection in self._sockets.values():
                 connection.sendall(data)

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, ProcessGroupGloo, Store, TCPStore, Work
 
 from treadle.config.port_args import PortArgs
 from treadle.errors import EngineError
@@ -26,10 +26,10 @@ _TIMER_SLACK_NANOSECONDS = 100_000_000
 _MESSAGES, _TENSORS = 0, 1  # gloo keeps the order within a tag
 
 
-def open_store(port_args: PortArgs, is_host: bool, timeout: timedelta) -> dist.Store:
+def open_store(port_args: PortArgs, is_host: bool, timeout: timedelta) -> Store:
     """Where ranks find each other: a private file on one machine, a port of node 0 on several."""
     if port_args.store_address is None:
-        store = dist.FileStore(f"{port_args.directory}/store")
+        store = FileStore(f"{port_args.directory}/store")
         store.set_timeout(timeout)
         return store
     host, port = port_args.store_address
@@ -37,7 +37,7 @@ def open_store(port_args: PortArgs, is_host: bool, timeout: timedelta) -> dist.S
     if is_host:  # left to itself, the store would listen on every interface
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family).detach()
-    return dist.TCPStore(
+    return TCPStore(
         host, port, None, is_host, timeout, wait_for_workers=False, master_listen_fd=listener
     )
 
@@ -46,16 +46,16 @@ class Peers:
     """Ordered transfers between any two ranks, which are named by their positions."""
 
     def __init__(
-        self, store: dist.Store, position: int, size: int, host: str, timeout: timedelta
+        self, store: Store, position: int, size: int, host: str, timeout: timedelta
     ) -> None:
         self.position, self.size = position, size
-        gloo: Any = dist.ProcessGroupGloo
+        gloo: Any = ProcessGroupGloo
         options = gloo._Options()
         with ThreadPoolExecutor(1) as passing_thread:
             options._devices = [passing_thread.submit(_gloo_device, host).result()]
         options._threads, options._timeout = 1, timeout
         self._group = gloo(store, position, size, options)
-        self._unfinished: defaultdict[tuple[int, int], deque[dist.Work]] = defaultdict(deque)
+        self._unfinished: defaultdict[tuple[int, int], deque[Work]] = defaultdict(deque)
         # More than the steps in flight can need, so that only a long step ever waits for room.
         self._most_unfinished = 4 * size + 4
 
@@ -115,4 +115,4 @@ def _gloo_device(host: str) -> Any:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         # When idle it wakes every 10 ms, unless its timer may be late. Data still wakes it at once.
         ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NANOSECONDS))
-    return dist.ProcessGroupGloo.create_device(hostname=host)
+    return ProcessGroupGloo.create_device(hostname=host)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from treadle.config.model_config import Shard
 from treadle.config.port_args import PortArgs
@@ -27,7 +27,7 @@ def start_rank(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> ParallelR
         neighbours = Neighbours(stem, position, stage_of(shard))
     timeout = timedelta(seconds=args.dist_timeout)
     shared = open_store(port_args, args.node_rank == local_number == 0, timeout)
-    store = dist.PrefixStore(f"replica {ranks.dp_rank}", shared)
+    store = c10d.PrefixStore(f"replica {ranks.dp_rank}", shared)
     peers = Peers(store, position, size, port_args.rank_host, timeout)  # waits for all the ranks
     if neighbours:
         neighbours.connect()
@@ -44,14 +44,14 @@ def start_rank(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> ParallelR
 
 
 def _over_nccl(
-    args: ServerArgs, store: dist.Store, shard: Shard, dtype: torch.dtype, device: torch.device
+    args: ServerArgs, store: c10d.Store, shard: Shard, dtype: torch.dtype, device: torch.device
 ) -> GpuCollectives:
     if args.nnodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(device)
-    nccl: Any = dist.ProcessGroupNCCL
+    nccl: Any = c10d.ProcessGroupNCCL
 
     def new_group(name: str, rank: int, size: int) -> Any:
-        return nccl(dist.PrefixStore(name, store), rank, size, nccl.Options())
+        return nccl(c10d.PrefixStore(name, store), rank, size, nccl.Options())
 
     return GpuCollectives(new_group, shard, dtype, device)

@@ -24,7 +24,7 @@ class RequestError(TreadleError, ValueError):
         self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.message = message
+        self.message = str(self)  # a plug-in may pass an exception, which could not be sent on
         self.param = param
         self.status = status
         self.code = code
@@ -35,3 +35,8 @@ class UnavailableError(RequestError, EngineError):
 
     def __init__(self, message: str, *, status: int = 503) -> None:
         super().__init__(message, status=status)
+
+
+def install_hint(extra: str) -> str:
+    """By path: the name `treadle` on a package index is not ours."""
+    return f"in Treadle's source folder, run pip install '.[{extra}]'"

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +90,31 @@ def test_bad_flags(qwen, capsys, flags, message):
 def test_a_folder_without_a_model_exits_with_1(tmp_path, capsys):
     assert main(["plan", str(tmp_path)]) == 1
     assert "has no config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["plan", "a prompt in place of the model " * 10], "File name too long"),
+        (["plan", "some/model", "--revision", "a" * 300], "File name too long"),
+        (["plan", "~nobody-here/model"], "neither a folder nor a hub id"),
+        (["plan", "m", "--config", "~nobody-here/c.yaml"], "No such file"),
+        (["generate", "m", "Hi", "--output", "~nobody-here/out"], "cannot write"),
+    ],
+)
+def test_a_path_that_cannot_be_looked_up_gets_one_line(
+    tmp_path, monkeypatch, capsys, words, message
+):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "models--some--model" / "refs").mkdir(parents=True)
+    assert main(words) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("theta", [float("nan"), float("inf"), "1e4", 0])
+def test_a_rope_setting_that_is_no_number_is_refused_before_loading(qwen, capsys, theta):
+    path = Path(qwen, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_theta": theta}))
+    assert main(["plan", qwen, "--memory-gb", "64"]) == 1
+    assert "rope_theta in config.json must be" in capsys.readouterr().err

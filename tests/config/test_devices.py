@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 from benchmarks.gpu import QWEN3
+from treadle.cli.main import main
 from treadle.config import devices
 from treadle.config.devices import Gpu, choose_backend, memory_for_plan, working_bytes
 from treadle.config.footprint import GIB
@@ -64,8 +65,9 @@ def test_the_choice(machine, model, gpus, missing, flags, expected):
 @pytest.mark.parametrize(
     ("gpus", "missing", "flags", "message"),
     [
-        ([], ["torch"], {"backend": "torch"}, r"pip install 'treadle\[torch\]'"),
-        ([A100], ["torch"], {"device": "cuda"}, r"pip install 'treadle\[torch\]'"),
+        ([], ["torch"], {"backend": "torch"}, r"pip install '\.\[torch\]'"),
+        ([A100], ["torch"], {"device": "cuda"}, r"pip install '\.\[torch\]'"),
+        ([], ["torch"], {"pp_size": 2}, "--tp and --pp need PyTorch"),
         ([A100], ["triton"], {"device": "cuda"}, "needs Triton"),
         ([], [], {"device": "cuda"}, "shows no NVIDIA GPU"),
         ([A100], [], {"device": "cuda", "backend": "cpu"}, "needs --backend torch"),
@@ -93,6 +95,12 @@ def test_the_pool_takes_what_the_other_costs_leave(machine, model, gpu, fraction
     args, planned = plan(model, mem_fraction_static=fraction)
     room = min((fraction or 0.88) * gpu.total_bytes, gpu.free_bytes - working_bytes(args, model))
     assert 0.999 * room < planned.memory.weights + planned.memory.kv_pool <= room
+
+
+def test_planning_for_another_machine_needs_no_pytorch(machine, model, tmp_path, capsys):
+    machine(missing=["torch"])
+    assert main(["plan", str(tmp_path), "--device=cuda", "--memory-gb=20", "--tp=2"]) == 0
+    assert "available on each GPU" in capsys.readouterr().out
 
 
 def test_the_probe_runs_with_this_pytorch():

@@ -121,6 +121,13 @@ def test_unknown_keywords_are_refused_like_flags(keyword, message):
         ServerArgs.from_keywords(model_path="m", **{keyword: 1})
 
 
+def test_aliases_are_keywords_too():
+    given = ServerArgs.from_keywords(model="m", tp=2, max_batch_size=4)
+    assert given == ServerArgs("m", tp_size=2, max_running_requests=4)
+    with pytest.raises(ConfigError, match="--tp-size is set twice"):
+        ServerArgs.from_keywords(model="m", tp=2, tp_size=4)
+
+
 def test_keys_come_from_the_environment_and_are_never_shown(monkeypatch):
     monkeypatch.setenv("TREADLE_API_KEY", "s3cret-a\n")
     monkeypatch.setenv("TREADLE_ADMIN_API_KEY", "s3cret-b")

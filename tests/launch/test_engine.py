@@ -253,6 +253,38 @@ def test_the_four_attributes_take_classes_that_cannot_be_imported(tiny_model, mo
         assert (result["text"], engine.scheduler_info["connections"]) == ("go on", "3")
 
 
+def test_an_override_that_forgets_to_return_fails_only_its_request(tiny_model):
+    class Manager(treadle.TokenizerManager):
+        async def prepare_request(self, request):
+            if request.rid != "unprepared":
+                return request
+
+    class Detokenizer(treadle.DetokenizerManager):
+        def transform_text(self, request, text):
+            if request.rid != "untransformed":
+                return text
+
+    class Custom(Engine):
+        init_tokenizer_manager_func = staticmethod(
+            partial(treadle.init_tokenizer_manager, tokenizer_manager_class=Manager)
+        )
+        run_detokenizer_process_func = staticmethod(
+            partial(treadle.run_detokenizer_process, detokenizer_manager_class=Detokenizer)
+        )
+
+    with Custom(model_path=tiny_model) as engine:
+        with pytest.raises(TypeError, match="prepare_request must return the request"):
+            engine.generate("Hi", GREEDY, rid="unprepared")
+        engine.pause_generation("in_place")  # so that the two share their steps
+        good, bad = (
+            engine.generate("Hi", GREEDY, rid=rid, stream=True) for rid in ("good", "untransformed")
+        )
+        engine.continue_generation()
+        with pytest.raises(treadle.RequestError, match="detokenizing failed"):
+            list(bad)
+        assert list(good)[-1]["text"] == engine.generate("Hi", GREEDY)["text"]
+
+
 def run_script(script, *arguments):
     environment = {k: v for k, v in os.environ.items() if k != "CUDA_DEVICE_MAX_CONNECTIONS"}
     command = [sys.executable, "-c", script, *map(str, arguments)]

@@ -307,5 +307,7 @@ def test_a_bad_template_flag_is_refused_at_the_start(load):
         load("{% for %}")
     with pytest.raises(ConfigError, match="empty"):
         load(" \n")
+    with pytest.raises(ConfigError, match="it is JSON"):
+        load('{\n  "chat_template": "{{ messages[0].content }}"\n}')
     with pytest.raises(ConfigError, match="cannot read --chat-template chatml"):
         load(chat_template="chatml")

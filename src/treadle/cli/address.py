@@ -1,10 +1,16 @@
-"""A server's URL, as people write it: with or without the scheme, `/v1` or a whole route."""
+"""How a client reaches a server: its key, and its URL with or without `/v1` or a whole route."""
 
+import os
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, urlsplit
 
+from treadle.config.server_args import checked_key
 from treadle.errors import ConfigError
+
+
+def client_key(given: str | None) -> str | None:
+    return checked_key(given or os.environ.get("TREADLE_API_KEY") or None, "api_key")
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,18 @@
 import argparse
 import dataclasses
 import json
-import os
 import sys
 from typing import Any
 
 import uvloop
 
 from treadle.cli import interrupts
+from treadle.cli.address import client_key
 from treadle.cli.measure import measure
 from treadle.cli.timed_http import Client
 from treadle.cli.workloads import WARM_UP, WORKLOADS, PromptSource, Workload, corpus_text
 from treadle.config.command_line import Parser, add_option, number
 from treadle.config.model_files import fetch_metadata
-from treadle.config.server_args import checked_key
 from treadle.errors import ConfigError, ModelError, TreadleError
 
 _SHAPE = {
@@ -87,7 +86,7 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     if args.address and args.url:
         raise ConfigError("the URL is given twice")
-    key = checked_key(args.api_key or os.environ.get("TREADLE_API_KEY") or None, "api_key")
+    key = client_key(args.api_key)
     client = Client(args.address or args.url or "http://127.0.0.1:30000", key, args.timeout)
     interrupts.started()
     results = uvloop.run(_bench(client, _workloads(args), args))

@@ -1,10 +1,9 @@
 """`treadle chat`."""
 
 import argparse
-import os
 import sys
 
-from treadle.cli.address import Address
+from treadle.cli.address import Address, client_key
 from treadle.cli.chat_remote import RemotePartner
 from treadle.cli.chat_session import Session
 from treadle.cli.shared_flags import (
@@ -15,7 +14,7 @@ from treadle.cli.shared_flags import (
 )
 from treadle.config.command_line import Parser, add_option, read_flags
 from treadle.config.flags import flags_of
-from treadle.config.server_args import ServerArgs, checked_key
+from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError
 
 _UNUSED = ("tool_call_parser",)
@@ -62,5 +61,5 @@ def _remote_partner(args: argparse.Namespace) -> RemotePartner:
         if flag.field in given and flag.field not in ("api_key", "model_path"):
             hint = "; --max-new-tokens limits a reply" if flag.field == "max_tokens" else ""
             raise ConfigError(f"{flag.name} is the server's to set, not for --url{hint}")
-    key = checked_key(given.get("api_key") or os.environ.get("TREADLE_API_KEY") or None, "api_key")
+    key = client_key(given.get("api_key"))
     return RemotePartner(Address.parse(args.url), key, given.get("model_path"))

@@ -19,6 +19,7 @@ from treadle.cli.shared_flags import (
     read_sampling_flags,
 )
 from treadle.config.command_line import Parser, add_option
+from treadle.config.user_files import user_path
 from treadle.errors import ConfigError
 from treadle.launch.engine import Engine
 
@@ -93,9 +94,9 @@ def _output(args: argparse.Namespace) -> Iterator[TextIO]:
     if args.output in (None, "-"):
         yield sys.stdout
         return
-    path = Path(args.output).expanduser()
+    path = user_path(args.output)
     with suppress(OSError):
-        if args.input and path.samefile(Path(args.input).expanduser()):
+        if args.input and path.samefile(user_path(args.input)):
             raise ConfigError(f"--output would overwrite the input, {args.input}")
     try:
         file = path.open("a", encoding="utf-8")

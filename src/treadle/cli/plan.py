@@ -45,7 +45,7 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = ServerArgs.from_cli_args(args)
     model = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
-    server_args = choose_backend(server_args, model)
+    server_args = choose_backend(server_args, model, runs_here=not args.memory_gb)
     memory = int(args.memory_gb * GIB) if args.memory_gb else memory_for_plan(server_args, model)
     try:
         plan = make_plan(server_args, model, memory, args.num_prompts)
@@ -69,7 +69,7 @@ def run(argv: list[str]) -> int:
     print(f"{server_args.model_path}\n\n{'limit':22}{'value':>12}  set by")
     for name, source in plan.set_by.items():
         print(f"{name:22}{getattr(plan, name):>12,}  {source}")
-    each = ", for each rank" if footprint.local_ranks(server_args) > 1 else ""
+    each = ", for each rank" if server_args.num_local_ranks > 1 else ""
     print(f"{'threads':22}{threads:>12,}  {threads_set_by}{each}\n")
     _print_memory(plan, server_args, footprint.weight_type(server_args, model))
     if len(ranks) > 1:

@@ -6,23 +6,17 @@ from typing import Any
 import yaml
 
 from treadle.config.flags import Flag, dashed
-from treadle.config.unknown_flags import unknown_flag_message
+from treadle.config.unknown_flags import find_flag
 from treadle.config.user_files import is_decoded, read_lines
 from treadle.errors import ConfigError
 
 
 def read_config_file(path: str, flags: list[Flag]) -> dict[str, Any]:
     """The file's values by field name. A null is as good as a missing key."""
-    by_name = {name: flag for flag in flags for name in flag.names}
     values: dict[str, Any] = {}
     for key, value in _entries(path):
         try:
-            name = dashed(str(key.value).strip().lstrip("-"))
-            flag = by_name.get(name) or by_name.get(name.lower())
-            if flag is None:
-                known = {alias: flag.name for alias, flag in by_name.items()}
-                # "api-key:secret", with no space, is a key in YAML's eyes.
-                raise ConfigError(unknown_flag_message(name.partition(":")[0], known))
+            flag = find_flag(dashed(str(key.value).strip().lstrip("-")), flags)
             if flag.field in values:
                 raise ConfigError(f"{flag.name} is set twice")
             written = _as_written(value)

@@ -8,23 +8,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from treadle.config import machine
 from treadle.config.flags import dashed
-from treadle.config.footprint import GIB, local_ranks
+from treadle.config.footprint import GIB
 from treadle.config.model_config import ModelConfig
-from treadle.config.server_args import ServerArgs
-from treadle.errors import ConfigError
-
-Args = TypeVar("Args", bound=ServerArgs)
+from treadle.config.server_args import Args, ServerArgs
+from treadle.errors import ConfigError, install_hint
 
 DEFAULT_MEM_FRACTION = 0.88
 # Larger steps run in slices of these sizes, which bounds a GPU's working memory.
 GPU_FORWARD_ROWS = 4096
 GPU_LOGIT_ROWS = 128
 
-_INSTALL = "pip install 'treadle[torch]'"
 _DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 _OLDEST_CAPABILITY = 8
 _PROBE_SECONDS = 300
@@ -50,7 +47,7 @@ class Gpu(NamedTuple):
     capability: int
 
 
-def choose_backend(server_args: Args, model: ModelConfig) -> Args:
+def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = True) -> Args:
     """Return a copy with `backend`, `device` and `dtype` settled, or raise `ConfigError`."""
     args = copy.copy(server_args)
     find_gpus.cache_clear()  # free memory may have changed since another engine was planned
@@ -65,12 +62,12 @@ def choose_backend(server_args: Args, model: ModelConfig) -> Args:
                 f"{dashed(name)} works only with --{setting} {value}, and the {setting} is "
                 f"{getattr(args, setting)}: drop {dashed(name)} or use --{setting} {value}"
             )
-    if args.backend == "torch":
-        if not _is_installed("torch"):
-            raise ConfigError(f"--backend torch and --device cuda need PyTorch: {_INSTALL}")
-        if args.dtype == "auto":
-            half = "float16" if model.dtype == "float16" else "bfloat16"
-            args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
+    if runs_here and args.uses_torch and not _is_installed("torch"):
+        flags = "--backend torch and --device cuda" if args.backend == "torch" else "--tp and --pp"
+        raise ConfigError(f"{flags} need PyTorch: {install_hint('torch')}")
+    if args.backend == "torch" and args.dtype == "auto":
+        half = "float16" if model.dtype == "float16" else "bfloat16"
+        args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
     return args
 
 
@@ -118,7 +115,7 @@ def find_gpus(most: int) -> tuple[Gpu, ...]:
 def _has_usable_gpu(args: ServerArgs) -> bool:
     if not _may_have_gpu() or not _is_installed("torch") or not _is_installed("triton"):
         return False
-    gpus = find_gpus(local_ranks(args))
+    gpus = find_gpus(args.num_local_ranks)
     return bool(gpus) and gpus[0].capability >= _OLDEST_CAPABILITY
 
 
@@ -129,11 +126,11 @@ def _may_have_gpu() -> bool:
 
 def _gpus_for(args: ServerArgs) -> tuple[Gpu, ...]:
     """The GPUs of this machine's ranks, one each."""
-    needed = local_ranks(args)
+    needed = args.num_local_ranks
     if not _may_have_gpu():
         raise ConfigError("--device cuda: this machine shows no NVIDIA GPU; use --device cpu")
     if not _is_installed("triton"):
-        raise ConfigError(f"--device cuda needs Triton: {_INSTALL}")
+        raise ConfigError(f"--device cuda needs Triton: {install_hint('torch')}")
     gpus = find_gpus(needed)
     if not gpus:
         raise ConfigError("--device cuda: PyTorch sees no GPU; install a build of it for CUDA")

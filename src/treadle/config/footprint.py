@@ -64,18 +64,13 @@ def fullest(args: ServerArgs, model: ModelConfig) -> Footprint:
     return Footprint(*map(max, zip(*(vars(group).values() for group in groups), strict=True)))
 
 
-def local_ranks(args: ServerArgs) -> int:
-    return args.dp_size * args.tp_size * args.pp_size // args.nnodes
-
-
 def process_bytes(args: ServerArgs) -> int:
     """All that is neither weights nor caches. A GPU's memory is given without it."""
     if args.device == "cuda":
         return 0
-    ranks = local_ranks(args)
-    uses_torch = args.backend == "torch" or args.tp_size * args.pp_size > 1
+    ranks = args.num_local_ranks
     extra = (ranks - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
-    return _ENGINE_BYTES + extra + uses_torch * ranks * _TORCH_BYTES
+    return _ENGINE_BYTES + extra + args.uses_torch * ranks * _TORCH_BYTES
 
 
 def weight_type(args: ServerArgs, model: ModelConfig) -> str:

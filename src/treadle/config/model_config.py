@@ -12,6 +12,7 @@ from treadle.config.model_types import FULL, SLIDING, Settings, settle, without_
 from treadle.errors import ConfigError, ModelError
 
 PAGE_SIZE = 16  # tokens per KV page
+_ROPE_NUMBERS = {"rope_theta", "factor", "low_freq_factor", "high_freq_factor", "attention_factor"}
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -23,11 +24,8 @@ class ModelConfig:
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
     num_layers: int
-    num_heads: int  # these three may differ by layer: see `layers`
-    num_kv_heads: int
-    head_dim: int
+    head_dim: int  # it may differ by layer: see `layers`
     layers: tuple[LayerShape, ...]
     gated_attention: bool
     gated_mlp: bool
@@ -181,10 +179,7 @@ def load_model_config(folder: Path) -> ModelConfig:
         model_type=raw["model_type"],
         vocab_size=raw.size("vocab_size"),
         hidden_size=raw.size("hidden_size"),
-        intermediate_size=layers[0].mlp_size,
         num_layers=len(layers),
-        num_heads=raw.size("num_attention_heads"),
-        num_kv_heads=raw.size("num_key_value_heads", raw["num_attention_heads"]),
         head_dim=head_dim(raw),
         layers=layers,
         gated_attention=bool(raw.get("attn_output_gate")),
@@ -213,6 +208,9 @@ def _rope_settings(raw: Settings, layer_type: str) -> dict[str, Any]:
         key, longest = "original_max_position_embeddings", raw.size("max_position_embeddings", 2048)
         rope[key] = raw.size(key, rope.get(key, longest))
         rope.setdefault("factor", longest / rope[key])
+    for name in rope.keys() & _ROPE_NUMBERS:
+        if not Settings(rope).number(name):
+            raise ModelError(f"{name} in config.json must be above 0")
     return rope
 
 

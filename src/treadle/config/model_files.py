@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config import hub
+from treadle.config.user_files import user_path
 from treadle.errors import ModelError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -40,7 +41,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def is_gguf(model_path: str) -> bool:
     """Whether it names a file, or `repo:quant`. A file of another kind is refused once read."""
-    path = Path(model_path).expanduser()
+    path = user_path(model_path)
     if path.exists():
         return not path.is_dir()
     return bool(_REPO_AND_QUANT.fullmatch(model_path)) or path.suffix.lower() == ".gguf"
@@ -48,7 +49,14 @@ def is_gguf(model_path: str) -> bool:
 
 def fetch_metadata(model_path: str, revision: str | None = None) -> Path:
     """Return a folder with the model's small files. A cached model needs no network."""
-    path = Path(model_path).expanduser()
+    try:
+        return _find_metadata(model_path, revision)
+    except OSError as error:  # such as a folder that a service's user may not enter
+        raise ModelError(f"cannot read {error.filename or model_path}: {error.strerror}") from None
+
+
+def _find_metadata(model_path: str, revision: str | None) -> Path:
+    path = user_path(model_path)
     if revision and path.exists():
         kind = "folder" if path.is_dir() else "file"
         raise ModelError(f"--revision needs a hub id, but {model_path} is a {kind}")
@@ -73,7 +81,7 @@ def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
     weight_map = read_json(folder / WEIGHT_INDEX, optional=True).get("weight_map") or {}
     names = sorted(set(weight_map.values())) or [SINGLE_WEIGHT_FILE]
     missing = [name for name in names if not (folder / name).is_file()]
-    if missing and not Path(model_path).expanduser().is_dir():
+    if missing and not user_path(model_path).is_dir():
         hub.download(model_path, folder.name, missing)  # a snapshot is named after its commit
     for name in names:
         if not (folder / name).is_file():
@@ -84,7 +92,7 @@ def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
 def _gguf_folder(model_path: str, revision: str | None) -> Path:
     from treadle.config.gguf.folder import hub_folder, local_folder  # other models never load it
 
-    path = Path(model_path).expanduser()
+    path = user_path(model_path)
     if not path.exists() and (named := _REPO_AND_QUANT.fullmatch(model_path)):
         return hub_folder(named[1], named[2], revision)
     if not path.is_file():

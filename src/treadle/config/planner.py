@@ -5,20 +5,18 @@ A value that the user gave is kept or refused, never adjusted. A derived one is,
 
 import copy
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from treadle.config import footprint, machine
 from treadle.config.flags import dashed
 from treadle.config.footprint import GIB, format_bytes, round_up
 from treadle.config.model_config import PAGE_SIZE, ModelConfig
 from treadle.config.pool_sizes import AMPLE, LEAST, MODEST, TOKENS_PER_REQUEST, PoolSizes
-from treadle.config.server_args import DEFAULT_MAX_TOKENS, ServerArgs
+from treadle.config.server_args import DEFAULT_MAX_TOKENS, Args, ServerArgs
 from treadle.errors import ConfigError
 
 _SHORTEST_CONTEXT = 2  # a token in and a token out
 _HALF = "half of the spare memory"
-
-Args = TypeVar("Args", bound=ServerArgs)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class _Limit(NamedTuple):
 
 
 def threads_per_rank(args: ServerArgs) -> int:
-    return args.threads or max(1, machine.default_threads() // footprint.local_ranks(args))
+    return args.threads or max(1, machine.default_threads() // args.num_local_ranks)
 
 
 def make_plan(

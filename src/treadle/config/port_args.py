@@ -1,12 +1,12 @@
 """The addresses at which one engine's processes reach each other."""
 
 import os
-import shutil
 import tempfile
 from dataclasses import dataclass
 from typing import Self
 
 from treadle.config.server_args import ServerArgs
+from treadle.errors import EngineError
 
 # A Unix socket's path holds 107 bytes on Linux and 103 on macOS. This leaves room for our names.
 _LONGEST_PARENT = 60
@@ -28,11 +28,12 @@ class PortArgs:
 
     @classmethod
     def init_new(cls, server_args: ServerArgs) -> Self:
-        """Make the directory. Whoever calls this calls `remove` in the end."""
-        parent = tempfile.gettempdir()
-        if len(os.fsencode(parent)) > _LONGEST_PARENT:
-            parent = "/tmp"
-        directory = tempfile.mkdtemp(prefix="treadle-", dir=parent)  # with mode 0700
+        """Make the directory. The supervisor removes it."""
+        try:
+            fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT
+            directory = tempfile.mkdtemp(prefix="treadle-", dir=None if fits else "/tmp")  # 0700
+        except OSError as error:
+            raise EngineError(f"the sockets need a short, writable $TMPDIR: {error}") from None
         has_workers = server_args.tokenizer_worker_num > 1
         return cls(
             directory=directory,
@@ -45,7 +46,3 @@ class PortArgs:
     def replica_address(self, dp_rank: int) -> str:
         """With several replicas, a router is at `scheduler_input_ipc_name` and each has its own."""
         return f"{self.scheduler_input_ipc_name}-{dp_rank}"
-
-    def remove(self) -> None:
-        """Delete the directory and the sockets in it."""
-        shutil.rmtree(self.directory, ignore_errors=True)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from treadle.config.command_line import Parser, add_flags, read_flags
 from treadle.config.flags import Flag, dashed, flag, flags_of
 from treadle.config.layout import check_layout
 from treadle.config.model_config import PAGE_SIZE
-from treadle.config.unknown_flags import unknown_flag_message
+from treadle.config.unknown_flags import find_flag
 from treadle.errors import ConfigError
 
 DEFAULT_MAX_TOKENS = 16_384
@@ -274,6 +274,14 @@ class ServerArgs:
         return self.chunked_prefill_size or (2048 if self.device == "cuda" else 256)
 
     @property
+    def num_local_ranks(self) -> int:
+        return self.dp_size * self.tp_size * self.pp_size // self.nnodes
+
+    @property
+    def uses_torch(self) -> bool:
+        return self.backend == "torch" or self.tp_size * self.pp_size > 1
+
+    @property
     def num_pages(self) -> int:
         """The pages of the KV pool, once it is planned. The last may reach past its size."""
         assert self.max_total_tokens is not None, "the arguments are not planned yet"
@@ -294,11 +302,13 @@ class ServerArgs:
 
     @classmethod
     def from_keywords(cls, **fields: Any) -> Self:
-        """Like the constructor, but a keyword that we lack is refused with the nearest we have."""
-        specs = flags_of(cls)
-        for name in fields.keys() - {spec.field for spec in specs}:
-            known = {alias: spec.name for spec in specs for alias in spec.names}
-            raise ConfigError(unknown_flag_message(dashed(name), known))
+        """Like the constructor, but aliases work, and an unknown keyword gets advice."""
+        specs, given, fields = flags_of(cls), fields, {}
+        for name, value in given.items():
+            spec = find_flag(dashed(name), specs)
+            if spec.field in fields:
+                raise ConfigError(f"{spec.name} is set twice")
+            fields[spec.field] = value
         for spec in specs:
             if spec.default is MISSING and spec.field not in fields:
                 raise ConfigError(f"{spec.name} is required: {spec.help}".removesuffix(": "))
@@ -365,6 +375,9 @@ class ServerArgs:
                 f"--max-tokens {budget} must be at least --tp {tp}: "
                 f"raise --max-tokens to {tp} or lower --tp"
             )
+
+
+Args = TypeVar("Args", bound=ServerArgs)
 
 
 def checked_key(key: str | None, field: str) -> str | None:

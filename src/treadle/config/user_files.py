@@ -1,6 +1,7 @@
 """Reading text files as editors, shells and spreadsheets save them."""
 
 import codecs
+import os
 import sys
 from pathlib import Path
 
@@ -16,10 +17,15 @@ _BYTE_ORDER_MARKS = (
 _UNDECODED = frozenset(map(chr, (0, *range(0xDC80, 0xDD00))))
 
 
+def user_path(written: str) -> Path:
+    """With `~` expanded. As in a shell, an unknown `~user` is a plain name."""
+    return Path(os.path.expanduser(written))  # noqa: PTH111
+
+
 def read_lines(path: str) -> list[str]:
     """The lines of a file, or of standard input for "-". Check each with `is_decoded`."""
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if path == "-" else user_path(path).read_bytes()
         encoding = next(
             (name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8"
         )

@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, install_hint
 
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
@@ -15,7 +15,7 @@ def check_trace_settings(endpoint: str) -> None:
     except ModuleNotFoundError:
         installed = None
     if not installed:
-        raise ConfigError("--enable-trace needs OpenTelemetry: pip install 'treadle[trace]'")
+        raise ConfigError(f"--enable-trace needs OpenTelemetry: {install_hint('trace')}")
     export_url(endpoint)
 
 

@@ -165,7 +165,10 @@ class DetokenizerManager:
             held = 0 if output.finish else self.hold_back(request.opened, text)
             cut = max(0, len(text) - held)
             request.held = text[cut:]
-            output.text = self.transform_text(request.opened, text[:cut]) if cut else ""
+            piece = self.transform_text(request.opened, text[:cut]) if cut else ""
+            if not isinstance(piece, str):  # it would spoil the message that other requests share
+                raise TypeError(f"transform_text must return text, not {piece!r}")
+            output.text = piece
 
     def _send(self, address: str, message: Message) -> None:
         if address not in self._senders:

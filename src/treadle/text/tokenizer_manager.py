@@ -202,6 +202,8 @@ class TokenizerManager:
         await self._refuse_huge_text(request)
         if type(self).prepare_request is not TokenizerManager.prepare_request:
             request = await self.prepare_request(request)
+            if not isinstance(request, GenerateInput):
+                raise TypeError(f"prepare_request must return the request, not {request!r}")
             self._validator.check_prompt(request)
         options = self._validator.options(request)
         input_ids = self._validator.fit(request, options, await self._input_ids(request))

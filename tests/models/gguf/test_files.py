@@ -153,7 +153,7 @@ def test_what_is_not_supported_is_named(path, changes, words):
 def test_the_missing_extra_is_named(path, monkeypatch):
     write_gguf(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert "pip install 'treadle[gguf]'" in refusal(path)
+    assert "pip install '.[gguf]'" in refusal(path)
 
 
 def test_defaults_and_both_scalings_come_from_the_file(path):

@@ -14,7 +14,7 @@ from typing import Any
 
 from treadle.config import hub
 from treadle.config.gguf.names import choose, matching, part_names
-from treadle.errors import ModelError
+from treadle.errors import ModelError, install_hint
 
 _Origin = tuple[str, int, Callable[[int, int], bytes]]  # what a `Part` is made of
 TENSORS, SOURCE = "tensors.json", "source.json"
@@ -87,7 +87,7 @@ def _local(path: Path) -> _Origin:
 
 def _folder_for(*key: object) -> Path:
     if not find_spec("gguf"):
-        raise ModelError("GGUF files need the gguf extra: pip install 'treadle[gguf]'")
+        raise ModelError(f"GGUF files need the gguf extra: {install_hint('gguf')}")
     # Another version of this code may derive other files.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join([json.dumps(key).encode(), *code])).hexdigest()

@@ -1,8 +1,8 @@
 """Finding a chat template and running it in a sandbox, in the dialect of transformers."""
 
 import json
+import re
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -11,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from treadle.config.user_files import user_path
 from treadle.errors import ConfigError, ModelError
 from treadle.text.tokenizer import Tokenizer
 
@@ -56,7 +57,7 @@ class ChatTemplate:
 def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, ChatTemplate]:
     """The templates by name: "default", and for some models "tool_use". Empty if there is none."""
     folder, tokens = tokenizer.folder, tokenizer.special_tokens
-    file = Path(override).expanduser() if override else folder / "chat_template.jinja"
+    file = user_path(override) if override else folder / "chat_template.jinja"
     failure = ConfigError if override else ModelError
     origin = f"--chat-template {override}" if override else f"the chat template in {folder}"
     try:
@@ -66,6 +67,8 @@ def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, Chat
             sources = _configured_sources(tokenizer.config.get("chat_template"))
         if override and not sources["default"].strip():
             raise ValueError("the file is empty")
+        if override and re.match(r'\s*\{\s*"', sources["default"]):  # Jinja would print it whole
+            raise ValueError("it is JSON; save the template itself as a Jinja file")
         return {name: ChatTemplate(text, tokens) for name, text in sources.items() if text}
     except TemplateSyntaxError as error:
         raise failure(f"{origin} has an error on line {error.lineno}: {error.message}") from None

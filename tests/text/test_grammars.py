@@ -46,14 +46,15 @@ class Parts:
 
     def start(self, **params):
         sampling = Sampling(max_new_tokens=1, grammar=self.compile(**params))
+        self.grammars.remove("k")
         self.grammars.add(
             TokenizedRequest(key="k", rid="", reply_to="", input_ids=[1], sampling=sampling)
         )
         wait_until(lambda: self.grammars.is_ready("k"))
 
     def allowed(self):
-        mask = self.grammars.mask("k")
-        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+        mask = np.frombuffer(self.grammars.mask("k"), np.uint8)
+        return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
 
     def force(self, text):
         for token_id in self.tokenizer.encode(text):

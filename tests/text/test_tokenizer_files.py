@@ -101,7 +101,7 @@ def test_tokens_that_only_the_config_lists(with_config):
     sampling = Sampling(max_new_tokens=1, grammar=Grammar("start: <|turn|>"))
     grammars.add(TokenizedRequest(key="k", rid="", reply_to="", input_ids=[1], sampling=sampling))
     wait_until(lambda: grammars.is_ready("k"))
-    allowed = np.unpackbits(grammars.mask("k").view(np.uint8), bitorder="little")
+    allowed = np.unpackbits(np.frombuffer(grammars.mask("k"), np.uint8), bitorder="little")
     assert np.flatnonzero(allowed).tolist() == [49153]
 
 

@@ -1,6 +1,6 @@
 """Cutting a step's chunks into batches that fit the back end's buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from treadle.backends.execution import Span
@@ -26,14 +26,16 @@ class Layout:
     saves: list[tuple[int, int]]
 
 
-def cut_into_batches(chunks: list[Chunk], max_rows: int) -> Iterator[Batch]:
+def cut_into_batches(
+    chunks: list[Chunk], max_rows: int, pending_token: Callable[[Chunk], list[int]]
+) -> Iterator[Batch]:
     """Batches are of even size, since a small last one would still read all the weights."""
     total = sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks)
     count = -(-total // max_rows)
     batch_size = -(-total // max(count, 1))
     batch = Batch()
     for index, chunk in enumerate(chunks):
-        token_ids = chunk.token_ids[chunk.start : chunk.end] + chunk.draft
+        token_ids = chunk.token_ids[chunk.start : chunk.end] + pending_token(chunk) + chunk.draft
         predicted = _predicted_positions(chunk)
         start = chunk.start
         while token_ids:
@@ -59,6 +61,6 @@ def _predicted_positions(chunk: Chunk) -> list[range]:
     predicted = []
     if chunk.score_from is not None:
         predicted.append(range(chunk.score_from, len(chunk.request.input_ids)))
-    if chunk.end == len(chunk.token_ids) and chunk.request.sampling.max_new_tokens:
+    if chunk.end >= len(chunk.token_ids) and chunk.request.sampling.max_new_tokens:
         predicted.append(range(chunk.end, chunk.end + len(chunk.draft) + 1))
     return predicted

@@ -96,7 +96,7 @@ class Runner(Protocol):
         """Start a step. The returned function waits for its results, one per chunk."""
 
     def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
-        """Swap in a checkpoint of the same shape, or raise `ModelError` and change nothing.
+        """Swap in a checkpoint of the same shape, or raise and change nothing.
 
         `confirm` is called between reading the weights and swapping them in, and may raise too.
         """

@@ -1,7 +1,6 @@
 """Runs the scheduler's steps on a back end."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 # The chunk and the position of each draw, and the function that waits for those draws.
 _Pending = tuple[list[tuple[int, int]], Callable[[], Sequence[Drawn]]]
 _WHOLE_MODEL = Shard()
+_FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults")  # the server keeps its sampling defaults
 
 
 class ModelRunner:
@@ -51,7 +51,6 @@ class ModelRunner:
     ) -> None:
         self._folder = fetch_metadata(model_path, revision)
         self._config = config = load_model_config(self._folder)
-        self._load_format = load_format
         self._context_length = context_length
         self._shard = shard
         self.samples = shard.is_last_stage and shard.tp_rank == 0
@@ -75,7 +74,7 @@ class ModelRunner:
                 max_running_requests=max_running_requests,
                 graphs=cuda_graphs and shard.pp_size == 1,
             )
-        self._load(config, model_path, revision)
+        self._load(config, model_path, revision, load_format)
         self.cache_traits = CacheTraits.of(config)
         self.free_tokens_per_step = self._backend.free_tokens_per_step
         self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
@@ -129,14 +128,12 @@ class ModelRunner:
             self._grammars.remove(request.key)
 
     def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
-        if self.runs_ahead:
-            chunks = [self._with_pending_token(chunk) for chunk in chunks]
         return self.start(chunks, self.lay_out(chunks))
 
     def lay_out(self, chunks: list[Chunk]) -> Layout:
         return Layout(
             [(chunk.restore_from, chunk.state_slot) for chunk in chunks if chunk.restore_from >= 0],
-            list(cut_into_batches(chunks, self._backend.forward_rows)),
+            list(cut_into_batches(chunks, self._backend.forward_rows, self._pending_token)),
             [(chunk.state_slot, chunk.save_to) for chunk in chunks if chunk.save_to >= 0],
         )
 
@@ -159,16 +156,10 @@ class ModelRunner:
     def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
         config = load_model_config(fetch_metadata(model_path))
         # The limits, the KV memory and the tokenizer workers were all set up from the old config.
-        old = self._config
-        if replace(config, raw=old.raw, dtype=old.dtype) != old:
-            changed = [key for key, value in vars(config).items() if value != vars(old)[key]]
-            names = ", ".join(key for key in changed if key not in ("raw", "dtype"))
+        old, new = vars(self._config), vars(config)
+        if names := ", ".join(k for k in old if k not in _FREE_IN_UPDATES and new[k] != old[k]):
             raise ModelError(f"{model_path} differs from the running model in: {names}")
-        self._load_format = "auto"
-        try:
-            self._load(config, model_path, None, confirm)
-        except (MemoryError, OSError) as error:
-            raise ModelError(f"cannot load {model_path}: {error!r}") from None
+        self._load(config, model_path, confirm=confirm)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -180,10 +171,11 @@ class ModelRunner:
         self,
         config: ModelConfig,
         model_path: str,
-        revision: str | None,
+        revision: str | None = None,
+        load_format: str = "auto",
         confirm: Callable[[], None] | None = None,
     ) -> None:
-        options = (self._shard, self._load_format, self._context_length)
+        options = (self._shard, load_format, self._context_length)
         build = model_builder(config, model_path, revision, *options)
 
         def build_and_confirm(packer: Packer) -> Model:
@@ -194,11 +186,9 @@ class ModelRunner:
 
         self._backend.load(build_and_confirm)
 
-    def _with_pending_token(self, chunk: Chunk) -> Chunk:
-        """A chunk that runs ahead computes the token that the step before is still choosing."""
-        if chunk.end <= len(chunk.token_ids):
-            return chunk
-        return replace(chunk, token_ids=[*chunk.token_ids, ~self._last_draws[chunk.request.key]])
+    def _pending_token(self, chunk: Chunk) -> list[int]:
+        """If the chunk runs ahead, a stand-in for the token that the step before is choosing."""
+        return [~self._last_draws[chunk.request.key]] if chunk.end > len(chunk.token_ids) else []
 
     def _compute(self, layout: Layout) -> Iterator[list[tuple[int, int]]]:
         """Run a step. Whenever logits are ready, yield the targets of their rows."""
@@ -236,10 +226,11 @@ class ModelRunner:
             or sampling.presence_penalty
             or sampling.repetition_penalty != 1
         ):
-            history = chunk.token_ids + chunk.draft[: position - chunk.end]
+            guessed = chunk.draft[: position - chunk.end]
+            history = [*chunk.token_ids, *self._pending_token(chunk), *guessed]
         if sampling.grammar:
             try:
-                mask = bytes(self._grammars.mask(request.key))
+                mask = self._grammars.mask(request.key)
             except RequestError as error:
                 result.error = error.message
         return rules, position, CHOOSE, history, mask

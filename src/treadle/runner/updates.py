@@ -14,7 +14,8 @@ def update_together(runner: Runner, model_path: str, agree: Agree) -> None:
     verdicts: list[str | None] = []
 
     def confirm() -> None:
-        verdicts.append(agree(None))
+        verdicts.append(None)  # so that `agree` is not called again if it raises
+        verdicts[0] = agree(None)
         if verdicts[0]:
             raise ModelError(verdicts[0])
 
@@ -22,9 +23,11 @@ def update_together(runner: Runner, model_path: str, agree: Agree) -> None:
         runner.update_weights(model_path, confirm)
     except EngineError:
         raise
-    except TreadleError as error:
+    except Exception as error:  # no path and no file may end a server that still has its weights
+        is_ours = isinstance(error, TreadleError)
+        reason = str(error) if is_ours else f"cannot load {model_path}: {error!r}"
         if not verdicts:
-            agree(str(error))
+            agree(reason)
         elif not verdicts[0]:
-            raise EngineError(f"the others have new weights, but here: {error}") from error
-        raise ModelError(str(error)) from error
+            raise EngineError(f"the update was agreed on, but then: {reason}") from error
+        raise ModelError(reason) from error

@@ -111,13 +111,13 @@ def test_no_bit_depends_on_the_batch_the_cache_the_chunks_or_preemption(model, s
     model.assert_as_cold(tight)
 
 
-@pytest.mark.parametrize("length", [100, 1500])
+@pytest.mark.parametrize("length", [100, 255, 1500])
 def test_a_shared_prefix_is_reused_from_its_branch_point(model, start, length):
     rig, prefix = start(), text(length)
     for key in "abcd":
         rig.run(ask(key, prefix + text(90)))
     # Until a second request has come, nothing shows where the prefix ends.
-    assert length - 256 < rig["b"].cached_tokens <= length
+    assert max(length - 256, 95) < rig["b"].cached_tokens <= length
     assert rig["c"].cached_tokens == rig["d"].cached_tokens == length // 16 * 16
     model.assert_as_cold(rig, "bc")
 

@@ -15,7 +15,7 @@ def test_a_prompt_is_cut_at_its_first_and_last_two_turn_ends(make_rig):
     rig = make_rig(runner=FakeRunner(256, state_slots=8), chunked_prefill_size=1000)
     turns = [token for _ in range(6) for token in [*text(99), TURN_END]]
     rig.run(request("a", turns + text(10), 1))
-    assert ends(rig, "a") == [96, 496, 592, 610]
+    assert ends(rig, "a") == [96, 384, 496, 592, 610]  # 384 is as far as a chunk may grow
 
 
 def test_a_stop_token_of_the_request_ends_a_turn_too(make_rig):

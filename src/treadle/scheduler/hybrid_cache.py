@@ -8,6 +8,10 @@ from treadle.scheduler.resume_points import ResumePoints
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.side_pool import SidePool
 
+# Nothing shows where a prompt's shared part ends until a second one comes. So chunks start short
+# and grow, and the states at their ends cover at least a quarter of any prefix.
+_FIRST_CHUNK, _CHUNK_GROWTH = 96, 4
+
 
 def make_cache(args: ServerArgs, traits: CacheTraits) -> RadixCache:
     if args.num_window_pages or args.num_state_slots:
@@ -66,6 +70,7 @@ class HybridCache(RadixCache):
             end = min(end, (len(sequence.window_pages) + self.windows.available) * PAGE_SIZE)
         if not self._saves_states:
             return end
+        end = min(end, max(_FIRST_CHUNK, _CHUNK_GROWTH * start))
         crossed = range(start // PAGE_SIZE + 1, end // PAGE_SIZE + 1)
         for depth in crossed:
             if self._points.has(sequence, depth):

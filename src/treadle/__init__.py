@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from treadle.launch.launcher import launch_subprocesses as launch_subprocesses
     from treadle.models.registry import register_model as register_model
     from treadle.scheduler.scheduler import Scheduler as Scheduler
-    from treadle.server.launch import launch_server as launch_server
-    from treadle.server.launch_warmup import execute_warmup as execute_warmup
+    from treadle.server.lifecycle.start import launch_server as launch_server
+    from treadle.server.lifecycle.warmup import execute_warmup as execute_warmup
     from treadle.text.detokenizer_manager import DetokenizerManager as DetokenizerManager
     from treadle.text.tokenizer_manager import TokenizerManager as TokenizerManager
 
@@ -42,9 +42,9 @@ _HOMES = {
     "ServerArgs": "config.server_args",
     "TokenizerManager": "text.tokenizer_manager",
     "TreadleError": "errors",
-    "execute_warmup": "server.launch_warmup",
+    "execute_warmup": "server.lifecycle.warmup",
     "init_tokenizer_manager": "launch.hooks",
-    "launch_server": "server.launch",
+    "launch_server": "server.lifecycle.start",
     "launch_subprocesses": "launch.launcher",
     "register_model": "models.registry",
     "run_detokenizer_process": "launch.hooks",

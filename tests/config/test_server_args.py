@@ -86,6 +86,8 @@ def test_every_flag_also_takes_underscores():
         ("m --schedule-policy lpm --disable-radix-cache", "lpm needs the cache"),
         ("m --allowed-origins example.com", "origins like http://"),
         ("m --grpc-mode --force-stream-usage", "does nothing with --grpc-mode"),
+        ("m --dp 2 --dist-timeout 5", "--dist-timeout does nothing without --tp-size"),
+        ("m --health-timeout 600", "exceeds --watchdog-timeout 300"),
         ("m --host=", "--host must be printable and not empty"),
     ],
 )

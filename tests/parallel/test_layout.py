@@ -4,7 +4,7 @@ import pytest
 
 from treadle import ConfigError, Engine, ServerArgs
 from treadle.config import machine
-from treadle.config.layout import split_address
+from treadle.config.checks import split_address
 from treadle.config.ranks import Ranks, local_ranks
 from treadle.messages import ReplicaState, Sampling, TokenizedRequest
 from treadle.scheduler.routing import Routing
@@ -35,8 +35,8 @@ def test_what_cannot_be_launched_is_refused_before_loading(tiny_model, monkeypat
         Engine(tiny_model, tp_size=2, nnodes=2)
     with pytest.raises(ConfigError, match="start other nodes with launch_server"):
         Engine(tiny_model, tp_size=2, nnodes=2, node_rank=1, dist_init_addr="127.0.0.1:1")
-    monkeypatch.setattr("treadle.launch.launcher.find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r"pip install 'treadle\[torch\]'"):
+    monkeypatch.setattr("treadle.config.devices._is_installed", lambda name: False)
+    with pytest.raises(ConfigError, match=r"pip install '\.\[torch\]'"):
         Engine(tiny_model, pp_size=2)
 
 

@@ -3,7 +3,7 @@
 from treadle.cli import interrupts
 from treadle.config.command_line import Parser
 from treadle.config.server_args import ServerArgs
-from treadle.server.launch import launch_server
+from treadle.server.lifecycle.start import launch_server
 
 
 def build_parser() -> Parser:

@@ -2,25 +2,19 @@
 
 import argparse
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
+from treadle.config.checks import check_together
 from treadle.config.command_line import Parser, add_flags, read_flags
-from treadle.config.flags import Flag, dashed, flag, flags_of
-from treadle.config.layout import check_layout
+from treadle.config.flags import dashed, flag, flags_of
 from treadle.config.model_config import PAGE_SIZE
 from treadle.config.unknown_flags import find_flag
 from treadle.errors import ConfigError
 
 DEFAULT_MAX_TOKENS = 16_384
-_HTTP_ONLY = (
-    *("chat_template", "parse_chat_markers", "tool_call_parser", "reasoning_parser"),
-    *("sse_keepalive_interval", "force_stream_usage"),
-)
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _model = partial(flag, group="model")
 _backend = partial(flag, group="back end")
@@ -256,14 +250,7 @@ class ServerArgs:
             if value is None and spec.env and spec.env in os.environ:
                 value = spec.parse(os.environ[spec.env])
             setattr(self, spec.field, spec.check(value))
-        for spec in specs:
-            self._check_has_effect(spec)
-        self._check_names()
-        self._check_token_budget()
-        check_layout(self)
-        self.api_key = checked_key(self.api_key, "api_key")
-        self.admin_api_key = checked_key(self.admin_api_key, "admin_api_key")
-        self.allowed_origins = [_checked_origin(origin) for origin in self.allowed_origins]
+        check_together(self, specs)
 
     @property
     def model_name(self) -> str:
@@ -334,71 +321,8 @@ class ServerArgs:
         except ConfigError as error:
             parser.exit(2, f"error: {error}\n")
 
-    def _check_has_effect(self, spec: Flag) -> None:
-        if (
-            not (spec.needs or spec.field in _HTTP_ONLY)
-            or getattr(self, spec.field) == spec.default
-        ):
-            return
-        for needed in spec.needs:
-            if not getattr(self, needed):
-                raise ConfigError(f"{spec.name} does nothing without {dashed(needed)}")
-        if self.grpc_mode and spec.field in _HTTP_ONLY:
-            raise ConfigError(f"{spec.name} is for the HTTP APIs and does nothing with --grpc-mode")
-
-    def _check_names(self) -> None:
-        for name in ("model_path", "revision", "served_model_name", "chat_template", "host"):
-            value = getattr(self, name)
-            if value is not None and (not value.strip() or _UNPRINTABLE.search(value)):
-                raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", self.metrics_prefix):
-            raise ConfigError(
-                f"--metrics-prefix takes letters, digits and _, not {self.metrics_prefix!r}"
-            )
-        if self.schedule_policy == "lpm" and self.disable_radix_cache:
-            raise ConfigError("--schedule-policy lpm needs the cache: drop --disable-radix-cache")
-
-    def _check_token_budget(self) -> None:
-        requests, budget, tp = self.max_running_requests, self.max_tokens, self.tp_size
-        named = f"--max-running-requests (--max-batch-size) {requests}"
-        if requests is not None and requests % tp:
-            raise ConfigError(
-                f"{named} must be a multiple of --tp {tp}: use {requests + -requests % tp}"
-            )
-        if requests is not None and requests > budget:
-            raise ConfigError(
-                f"{named} exceeds --max-tokens {budget}, and each request takes a token per step: "
-                f"raise --max-tokens to {requests} or lower --max-running-requests"
-            )
-        if budget < tp:
-            raise ConfigError(
-                f"--max-tokens {budget} must be at least --tp {tp}: "
-                f"raise --max-tokens to {tp} or lower --tp"
-            )
-
 
 Args = TypeVar("Args", bound=ServerArgs)
-
-
-def checked_key(key: str | None, field: str) -> str | None:
-    if key is None:
-        return None
-    key = key.strip()  # a key read from a file often ends in a newline
-    # An empty key is usually a shell variable that was not set. It must not open the server.
-    if not (key and key.isascii() and key.isprintable()):
-        raise ConfigError(
-            f"{dashed(field)} (or TREADLE_{field.upper()}) must be printable ASCII and not empty"
-        )
-    return key
-
-
-def _checked_origin(origin: str) -> str:
-    as_browsers_send_it = origin.lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", as_browsers_send_it):
-        raise ConfigError(
-            f"--allowed-origins takes * or origins like http://localhost:3000, not {origin!r}"
-        )
-    return as_browsers_send_it
 
 
 def _as_json(value: Any) -> Any:

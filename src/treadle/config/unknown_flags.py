@@ -1,7 +1,5 @@
 """What to tell someone who passes a flag that we lack: a typo, or one of SGLang's or vLLM's."""
 
-import difflib
-
 from treadle.config.flags import Flag
 from treadle.errors import ConfigError
 
@@ -74,6 +72,8 @@ def find_flag(name: str, flags: list[Flag]) -> Flag:
 
 def unknown_flag_message(name: str, known: dict[str, str]) -> str:
     """One line that refuses `name`. `known` maps each flag and alias to its main name."""
+    import difflib  # only a refusal needs it
+
     name = name.replace("_", "-") if name.isprintable() else repr(name)
     if "--model-path" in known:
         for advice, names in _ADVICE.items():

@@ -25,10 +25,6 @@ _REFUSED = (
     *("tokenizer_worker_num", "grpc_mode", "enable_metrics"),
     *("api_key", "admin_api_key", "allowed_origins"),
 )
-_HARMLESS = (
-    *("host", "port", "drain_timeout", "health_timeout"),
-    *("sse_keepalive_interval", "force_stream_usage"),
-)
 
 
 class Engine:
@@ -223,5 +219,5 @@ def _check_server_settings(server_args: ServerArgs) -> None:
         problem = f"{flag.name} needs a server, and an Engine has no port"
         if flag.field in _REFUSED:
             raise ConfigError(f"{problem}: drop it or use launch_server")
-        if flag.field in _HARMLESS:
+        if flag.group == "server":
             warnings.warn(f"{problem}: it is ignored", stacklevel=3)

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.config.devices import choose_backend, memory_for_plan
-from treadle.config.model_config import ModelConfig, Shard, load_model_config
+from treadle.config.model_config import ModelConfig, load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.planner import Plan, make_plan
 from treadle.config.port_args import PortArgs
@@ -144,15 +143,12 @@ def _checked(args: ServerArgs) -> tuple[ServerArgs, ModelConfig]:
         from treadle.telemetry.trace_settings import check_trace_settings
 
         check_trace_settings(args.otlp_traces_endpoint)
-    if args.tp_size * args.pp_size > 1 and not find_spec("torch"):
-        raise ConfigError("--tp-size and --pp-size need PyTorch: pip install 'treadle[torch]'")
     model_config = load_model_config(fetch_metadata(args.model_path, args.revision))
     return choose_backend(args, model_config), model_config
 
 
 def _plan(args: ServerArgs, model: ModelConfig, memory: int, num_prompts: int | None) -> Plan:
     plan = make_plan(args, model, memory, num_prompts)
-    Shard(tp_size=args.tp_size, pp_size=args.pp_size).check(model)
     check_supported(model)
     return plan
 

@@ -9,8 +9,8 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+from treadle.config.checks import split_address
 from treadle.config.flags import dashed
-from treadle.config.layout import split_address
 from treadle.config.model_config import ModelConfig
 from treadle.config.planner import Plan
 from treadle.config.server_args import ServerArgs

@@ -6,7 +6,7 @@ import time
 import uvicorn
 
 from treadle.server.app import create_app
-from treadle.server.launch_port import listen
+from treadle.server.lifecycle.port import listen
 from treadle.server.service import Service
 from treadle.text import limits
 

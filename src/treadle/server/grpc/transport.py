@@ -10,7 +10,7 @@ from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError, EngineError
 from treadle.server.grpc.guard import Guard
 from treadle.server.grpc.servicer import SERVICE_NAME, HealthServicer, SchedulerServicer
-from treadle.server.launch_port import authority, reachable_host
+from treadle.server.lifecycle.port import authority, reachable_host
 from treadle.server.service import Service
 from treadle.text.limits import MAX_BODY_BYTES
 

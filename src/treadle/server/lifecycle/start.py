@@ -17,14 +17,13 @@ from importlib.util import find_spec
 
 from treadle.config.port_args import PortArgs
 from treadle.config.server_args import ServerArgs
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, install_hint
 from treadle.launch import hooks
 from treadle.launch.launcher import for_worker, launch_subprocesses
 from treadle.launch.supervisor import Child, Supervisor
-from treadle.server.launch_node import run_other_node
-from treadle.server.launch_port import Reservation
-from treadle.server.launch_signals import StopSignals
-from treadle.server.launch_warmup import execute_warmup
+from treadle.server.lifecycle.port import Reservation
+from treadle.server.lifecycle.signals import StopSignals
+from treadle.server.lifecycle.warmup import execute_warmup
 
 _GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 
@@ -43,6 +42,8 @@ def launch_server(
     _prepare_process()
     with StopSignals() as signals, ExitStack() as stack:
         if server_args.node_rank:
+            from treadle.server.lifecycle.other_node import run_other_node
+
             return run_other_node(server_args, run_scheduler_process_func, signals)
         ports = _take_ports(server_args, stack)
         supervisor = stack.enter_context(Supervisor())
@@ -52,7 +53,7 @@ def launch_server(
             marks["plan"] = time.monotonic()
             for number in range(1, planned.tokenizer_worker_num):
                 children.append(supervisor.spawn(f"tokenizer worker {number}"))
-            from treadle.server.launch_worker import import_transports, run_worker
+            from treadle.server.lifecycle.worker import import_transports, run_worker
 
             for number, child in enumerate(children, 1):
                 own_ports = for_worker(port_args, number)
@@ -68,7 +69,7 @@ def launch_server(
             _while_loading=while_loading,
         )
         marks["load"] = time.monotonic()
-        from treadle.server.launch_run import Run
+        from treadle.server.lifecycle.run import Run
 
         for port in ports:
             port.close()
@@ -81,7 +82,7 @@ def _checked_copy(server_args: ServerArgs) -> ServerArgs:
     server_args = copy.copy(server_args)
     server_args.check()
     if server_args.grpc_mode and not all(map(find_spec, _GRPC_MODULES)):
-        raise ConfigError("--grpc-mode needs gRPC: pip install 'treadle[grpc]'")
+        raise ConfigError(f"--grpc-mode needs gRPC: {install_hint('grpc')}")
     if "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop():
         raise ConfigError("launch_server runs its own event loop: call it in a thread of its own")
     return server_args

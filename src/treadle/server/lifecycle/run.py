@@ -15,9 +15,9 @@ from treadle.errors import EngineError, TreadleError
 from treadle.launch.launcher import Launched
 from treadle.launch.supervisor import Child, Supervisor
 from treadle.launch.threads import in_daemon_thread
-from treadle.server.launch_signals import StopSignals
-from treadle.server.launch_summary import listening_line, summary_lines
-from treadle.server.launch_worker import Worker
+from treadle.server.lifecycle.signals import StopSignals
+from treadle.server.lifecycle.summary import listening_line, summary_lines
+from treadle.server.lifecycle.worker import Worker
 from treadle.server.service import SHUTTING_DOWN
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from treadle.config.server_args import ServerArgs
-from treadle.server.launch_port import authority, reachable_host
+from treadle.server.lifecycle.port import authority, reachable_host
 
 
 def listening_line(args: ServerArgs) -> str:
@@ -37,10 +37,9 @@ def summary_lines(
         sizes = f"TP {args.tp_size}, PP {args.pp_size}, DP {args.dp_size}, nodes: {args.nnodes}"
         lines.insert(2, f"Ranks: {sizes}; threads are per rank, and limits per replica")
     if not args.grpc_mode:
-        url = f"http://{authority(reachable_host(args.host), args.port)}/v1/chat/completions"
+        origin = f"http://{authority(reachable_host(args.host), args.port)}"
         key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""
         body = '{"messages": [{"role": "user", "content": "Hello"}]}'
-        lines.append(f"Try: curl {url}{key} -d '{body}'")
-        origin = url.removesuffix("/v1/chat/completions")
+        lines.append(f"Try: curl {origin}/v1/chat/completions{key} -d '{body}'")
         lines.append(f"Or open {origin}/ in a browser, or run: treadle chat --url {origin}")
     return lines

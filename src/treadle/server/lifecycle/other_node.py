@@ -8,7 +8,7 @@ from treadle.config.server_args import ServerArgs
 from treadle.launch.hooks import RunSchedulerProcess
 from treadle.launch.launcher import launch_other_node
 from treadle.launch.supervisor import Supervisor
-from treadle.server.launch_signals import StopSignals
+from treadle.server.lifecycle.signals import StopSignals
 
 logger = logging.getLogger(__name__)
 

@@ -102,6 +102,12 @@ def test_links_resolve(page):
     assert not broken
 
 
+def test_nothing_says_to_install_by_a_name_that_is_not_ours():
+    by_name = re.compile(r"treadle\[|install ['\"]?treadle\b")
+    files = [*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.py")]
+    assert [file.name for file in files if by_name.search(file.read_text())] == []
+
+
 def test_the_readme_leads_to_every_page():
     linked = {ROOT / urlsplit(link).path for link in links_of(ROOT / "README.md")}
     assert set(ROOT.glob("docs/*.md")) <= linked

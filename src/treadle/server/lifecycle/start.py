@@ -36,7 +36,7 @@ def launch_server(
     execute_warmup_func: Callable[[ServerArgs], object] = execute_warmup,
     launch_callback: Callable[[], object] | None = None,
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C, then drain and return. Any failure raises `TreadleError`."""
+    """Serve until SIGTERM or Ctrl-C, then drain and return. A failure is raised."""
     marks = {"start": time.monotonic()}
     server_args = _checked_copy(server_args)
     _prepare_process()

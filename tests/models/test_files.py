@@ -152,7 +152,7 @@ def test_stacked_experts_give_the_same_bits(tiny_family, tmp_path):
         ("llama", {"hidden_act": "relu2"}, "relu2"),
         ("llama", {"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
-        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": "8"}}, "RoPE"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": "8"}}, "factor"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling"),
         ("llama", {"num_key_value_heads": 4}, "multiple"),
         ("llama", {"hidden_size": "72"}, "hidden_size"),

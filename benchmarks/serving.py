@@ -75,9 +75,8 @@ class TimedScheduler(treadle.Scheduler):
     def on_finish(self, request: TokenizedRequest, output_ids: list[int], finish: Finish) -> None:
         total = time.perf_counter() - self.started
         outside = total - self.native_seconds
-        print(
-            f"outside kernels: {outside / len(output_ids) * 1e6:.0f} us a step, {outside / total:.1%}"
-        )
+        per_step = outside / len(output_ids) * 1e6
+        print(f"outside kernels: {per_step:.0f} us a step, {outside / total:.1%}", flush=True)
 
     def _timed(self, call: Any) -> Any:
         def timed(*arguments: Any) -> Any:

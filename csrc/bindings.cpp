@@ -49,7 +49,8 @@ using DrawTuple = std::tuple<const SamplingRules*, int, int, std::vector<int>, n
 void run_program(Program& program, std::vector<SequenceTuple> tuples, std::vector<int> taken_rows) {
     std::vector<Sequence> sequences;
     for (auto& [token_ids, start, pages, window_pages, state_slot] : tuples) {
-        sequences.push_back({std::move(token_ids), start, std::move(pages), std::move(window_pages), state_slot});
+        sequences.push_back(
+            {std::move(token_ids), start, std::move(pages), std::move(window_pages), state_slot});
     }
     nb::gil_scoped_release unlocked;
     program.run(std::move(sequences), std::move(taken_rows));
@@ -77,7 +78,8 @@ void fill_matrix(Matrix& matrix, int first_row, nb::handle data, DataType type) 
 
 // The array keeps the buffer alive.
 auto view_buffer(const Buffer& buffer) {
-    return nb::ndarray<nb::memview, float, nb::ndim<1>>(buffer.row(0), {buffer.rows * buffer.stride});
+    return nb::ndarray<nb::memview, float, nb::ndim<1>>(buffer.row(0),
+                                                        {buffer.rows * buffer.stride});
 }
 
 template <class Enum>
@@ -89,10 +91,13 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 
 void bind_memory(nb::module_& module) {
     bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "int8", "int4", "coded"});
-    bind_enum<DataType>(module, "DataType", {"f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1",
-                                             "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"});
+    bind_enum<DataType>(module, "DataType",
+                        {"f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k",
+                         "q3_k", "q4_k", "q5_k", "q6_k"});
     bind_enum<Activation>(module, "Activation", {"none", "silu", "gelu_tanh", "sigmoid"});
-    nb::class_<Arena>(module, "Arena").def(nb::init<>()).def_prop_ro("total_bytes", &Arena::total_bytes);
+    nb::class_<Arena>(module, "Arena")
+        .def(nb::init<>())
+        .def_prop_ro("total_bytes", &Arena::total_bytes);
     nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<std::pair<int, int>>>());
     nb::class_<StateShape>(module, "StateShape").def(nb::init<int, int, int, int, int>());
     nb::class_<StateCache>(module, "StateCache")
@@ -119,10 +124,12 @@ void bind_program(nb::module_& module) {
     bind_enum<Scope>(module, "Scope", {"tokens", "taken"});
     nb::class_<ops::Norm>(module, "Norm").def(nb::init<Floats, float, Floats>());
     nb::class_<ops::AttentionSpec>(module, "AttentionSpec")
-        .def(nb::init<std::shared_ptr<KvCache>, int, int, bool, int, float, Norm, Norm, Norm, bool>());
+        .def(nb::init<std::shared_ptr<KvCache>, int, int, bool, int, float, Norm, Norm, Norm,
+                      bool>());
     nb::class_<ops::DeltaNetSpec>(module, "DeltaNetSpec")
         .def(nb::init<std::shared_ptr<StateCache>, int, Floats, Floats, Floats, ops::Norm>());
-    nb::class_<ops::MoeSpec>(module, "MoeSpec").def(nb::init<Matrices, Matrices, int, bool, Floats>());
+    nb::class_<ops::MoeSpec>(module, "MoeSpec")
+        .def(nb::init<Matrices, Matrices, int, bool, Floats>());
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Cpu>, int>())
         .def("embed", ops::embed)

@@ -16,7 +16,9 @@ constexpr int kTileVectors = Rows <= 3 || kRegisters >= 32 ? 4 : 2;
 
 void store_head(const float* key, const float* value, int head_dim, int slot, uint16_t* keys,
                 uint16_t* values) {
-    const auto finite = [](Floats x) { return smaller(larger(x, splat(-65504.f)), splat(65504.f)); };
+    const auto finite = [](Floats x) {
+        return smaller(larger(x, splat(-65504.f)), splat(65504.f));
+    };
     for_each_vector(head_dim, [&](int at, int lanes) {
         store_f16(values + slot * padded(head_dim) + at, finite(load_first(value + at, lanes)));
         uint16_t halves[kLanes];
@@ -35,11 +37,13 @@ INLINE void score(const AttentionBlock& block, const float* const* queries, int 
         const uint16_t* const* values = block.values + first / kPageSize;
         Floats sums[Rows][kVectors] = {};
         for (size_t d = 0; d < size_t(block.head_dim); d++) {
-            add_outer_product(sums, [&](int row) { return queries[row][d]; }, [&](int v) {
-                const int page = v * kLanes / kPageSize, slot = v * kLanes % kPageSize;
-                if (Fetch && slot == 0) __builtin_prefetch(values[page] + d * kPageSize);
-                return load_f16(keys[page] + d * kPageSize + slot);
-            });
+            add_outer_product(
+                sums, [&](int row) { return queries[row][d]; },
+                [&](int v) {
+                    const int page = v * kLanes / kPageSize, slot = v * kLanes % kPageSize;
+                    if (Fetch && slot == 0) __builtin_prefetch(values[page] + d * kPageSize);
+                    return load_f16(keys[page] + d * kPageSize + slot);
+                });
         }
         UNROLL for (int row = 0; row < Rows; row++) {
             UNROLL for (int v = 0; v < kVectors; v++) {
@@ -59,7 +63,8 @@ INLINE void weigh(float* scores, Range visible, int positions, float scale, floa
     const float top = largest_lane(tops) * scale;
     Floats sums = {};
     for (int i = 0; i < end; i += kLanes) {
-        const Floats weights = exponential(multiply_add(load(scores + i), splat(scale), splat(-top)));
+        const Floats weights =
+            exponential(multiply_add(load(scores + i), splat(scale), splat(-top)));
         store(scores + i, weights);
         sums += weights;
     }
@@ -77,10 +82,12 @@ INLINE void mix_values(const AttentionBlock& block, const float (&weights)[Rows]
         const uint16_t* next = block.next_keys[first / kPageSize] + first_dim * kPageSize;
         const size_t end = smaller(positions, first + kPageSize);
         for (size_t i = first; i < end; i++, value += stride, next += Vectors * kLanes) {
-            add_outer_product(sums, [&](int row) { return weights[row][i]; }, [&](int v) {
-                if (Fetch && v * kLanes % 32 == 0) __builtin_prefetch(next + v * kLanes);
-                return load_f16(value + v * kLanes);
-            });
+            add_outer_product(
+                sums, [&](int row) { return weights[row][i]; },
+                [&](int v) {
+                    if (Fetch && v * kLanes % 32 == 0) __builtin_prefetch(next + v * kLanes);
+                    return load_f16(value + v * kLanes);
+                });
         }
     }
     UNROLL for (int row = 0; row < Rows; row++) {

@@ -2,7 +2,8 @@
 //
 // They cannot be rotated without rounding them again, so they keep their codes, and the
 // activations get 16 bits to cope with their outliers. A record covers 32 columns: one step of two
-// vectors per bit of the codes, then f16 scales and offsets. A lane's halves hold a pair of columns.
+// vectors per bit of the codes, then f16 scales and offsets. A lane's halves hold a pair of
+// columns.
 #pragma once
 
 #include "kernels/math.h"
@@ -69,14 +70,16 @@ void pack_coded(const Panels& panels, int channel, int group, const CodedGroup& 
         UNROLL for (int pair = 0; pair < kCodedSize / 2; pair++) {
             const uint32_t codes = source.codes[2 * pair] | source.codes[2 * pair + 1] << 16;
             steps[low.step(pair)] |= (codes & low.mask()) << low.shift(pair);
-            if constexpr (high.bits > 0) steps[high.step(pair)] |= (codes >> 4 & high.mask()) << high.shift(pair);
+            if constexpr (high.bits > 0)
+                steps[high.step(pair)] |= (codes >> 4 & high.mask()) << high.shift(pair);
         }
         UNROLL for (int step = 0; step < bits.value; step++) {
             store(record + step * 2 * kVectorBytes + 4 * lane, steps[step]);
         }
     });
     uint16_t narrow[kLanes];
-    store_f16(narrow, Floats{source.scales[0], source.scales[1], source.offsets[0], source.offsets[1]});
+    store_f16(narrow,
+              Floats{source.scales[0], source.scales[1], source.offsets[0], source.offsets[1]});
     for (int half = 0; half <= coding.halves; half++) {
         uint8_t* scale = record + scales_at(coding, half) + 2 * lane;
         store(scale, narrow[half]);
@@ -86,18 +89,21 @@ void pack_coded(const Panels& panels, int channel, int group, const CodedGroup& 
 
 void unpack_coded(const uint8_t* record, Coding coding, int channel, int columns, float* output) {
     const int side = channel / kLanes, lane = channel % kLanes;
-    for (int first = 0; first < columns; first += kCodedSize, record += coded_record_bytes(coding)) {
+    for (int first = 0; first < columns;
+         first += kCodedSize, record += coded_record_bytes(coding)) {
         for (int pair = 0; pair < kCodedSize / 2; pair++) {
             const Affine affine = read_affine(record, coding, pair / (kCodedSize / 4), side);
             int codes = 0;
-            with_bits(coding.bits, [&](auto bits) { codes = read_codes<bits.value>(record, pair, side)[lane]; });
+            with_bits(coding.bits,
+                      [&](auto bits) { codes = read_codes<bits.value>(record, pair, side)[lane]; });
             *output++ = (codes & 0xffff) * affine.scale[lane] + affine.offset[lane];
             *output++ = (codes >> 16) * affine.scale[lane] + affine.offset[lane];
         }
     }
 }
 
-void quantize_finely(const float* input, int width, QuantizedGroup* target) {
+// The sums are floats: those of the two halves, or 0 and that of the whole group.
+void quantize_finely(const float* input, int width, bool halves, QuantizedGroup* target) {
     typedef int16_t Narrow __attribute__((vector_size(kLanes * 2)));
     for (int first = 0; first < width; first += kCodedSize, target += kQuantizedTileRows) {
         Ints top = {};  // as integers, so that a NaN is the largest and spreads
@@ -109,11 +115,13 @@ void quantize_finely(const float* input, int width, QuantizedGroup* target) {
         const float inverse = target->scale > 1e-35f ? 1 / target->scale : 0;
         Ints sums[2] = {};
         UNROLL for (int at = 0; at < kCodedSize; at += kLanes) {
-            const Ints codes = Ints(Words(load(input + first + at) * inverse + kRounder) << 16) >> 16;
+            const Ints codes =
+                Ints(Words(load(input + first + at) * inverse + kRounder) << 16) >> 16;
             store(target->words + at / 2, __builtin_convertvector(codes, Narrow));
-            sums[2 * at / kCodedSize] += codes;
+            sums[halves ? 2 * at / kCodedSize : 1] += codes;
         }
-        UNROLL for (int half = 0; half < 2; half++) target->sums[half] = sum_lanes(sums[half]);
+        UNROLL for (int half = 0; half < 2; half++)
+            store(&target->sums[half], float(sum_lanes(sums[half])));
     }
 }
 

@@ -52,7 +52,8 @@ struct Int4 {
     struct Table {
         uint8_t entries[16] = {};
         constexpr Table() {
-            for (int i = 0; i < 16; i++) entries[i] = kWeightOffset + (i < 8 ? 1 : -1) * kLevels[i % 8];
+            for (int i = 0; i < 16; i++)
+                entries[i] = kWeightOffset + (i < 8 ? 1 : -1) * kLevels[i % 8];
         }
     };
     static INLINE Ints read(const uint8_t* record, int quad, int side) {
@@ -74,7 +75,8 @@ size_t panel_bytes(const Panels& panels) {
 }
 
 void quantize_row(const Panels& panels, const float* input, QuantizedGroup* target) {
-    if (panels.format == Format::coded) quantize_finely(input, panels.columns, target);
+    if (panels.format == Format::coded)
+        quantize_finely(input, panels.columns, panels.coding.halves, target);
     else quantize_activations(input, panels.columns, target);
 }
 
@@ -116,7 +118,8 @@ void pack_integers(uint8_t* record, int channel, int columns, const void* source
         uint32_t quads[kQuads];
         codes.write_quads(quads, is_int8 ? kWeightOffset : 0);
         UNROLL for (int step = 0; step < Layout::kSteps; step++) {
-            const uint32_t word = is_int8 ? quads[step] : quads[2 * step] | quads[2 * step + 1] << 4;
+            const uint32_t word =
+                is_int8 ? quads[step] : quads[2 * step] | quads[2 * step + 1] << 4;
             store(record + step * 2 * kVectorBytes + 4 * channel, word);
         }
         const uint16_t scale_bits = load<uint32_t>(&scale) >> 16;

@@ -6,13 +6,15 @@
 
 namespace treadle {
 
-constexpr int kPageSize = 16;    // positions per KV page
-constexpr int kBlockPages = 8;   // attention works in blocks that start at multiples of this
+constexpr int kPageSize = 16;   // positions per KV page
+constexpr int kBlockPages = 8;  // attention works in blocks that start at multiples of this
 constexpr int kBlockSize = kBlockPages * kPageSize;
-constexpr int kGroupSize = 64;   // values that are rotated together and share a scale
-constexpr int kMaxLanes = 16;    // floats in the widest vector
+constexpr int kGroupSize = 64;  // values that are rotated together and share a scale
+constexpr int kMaxLanes = 16;   // floats in the widest vector
 
-constexpr int kCodedSize = 32;   // values in a group of weights that came already quantized
+constexpr int kStreamingRows = 2;  // a product of up to this many rows
+constexpr int kMaxStreams = 4;     // reads this many panels side by side
+constexpr int kCodedSize = 32;     // values in a group of weights that came already quantized
 
 // How a matrix is packed. `coded` keeps the codes and scales of an already quantized checkpoint.
 enum class Format { f32, f16, bf16, int8, int4, coded };
@@ -44,7 +46,7 @@ struct Panels {
 // One group of one row of activations: 64 values of 8 bits, or for coded weights 32 of 16 bits.
 struct QuantizedGroup {
     int32_t words[16];
-    int32_t sums[2];  // of each half's values, in the form that cancels the weights' offset
+    int32_t sums[2];  // of the values, in the form that the tile needs for the weights' offset
     float scale;
 };
 
@@ -91,7 +93,9 @@ struct DeltaRun {
 static constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 static constexpr int padded(int width) { return ceil_div(width, kMaxLanes) * kMaxLanes; }
 
-static constexpr int padded_state(int width) { return ceil_div(width, 4 * kMaxLanes) * 4 * kMaxLanes; }
+static constexpr int padded_state(int width) {
+    return ceil_div(width, 4 * kMaxLanes) * 4 * kMaxLanes;
+}
 
 // A row's attention over some blocks: the weighted values, the top score, the sum of weights.
 static constexpr int partial_size(int head_dim) { return padded(head_dim) + kMaxLanes; }
@@ -109,7 +113,7 @@ struct Kernels {
     void (*unpack_row)(const Panels& panels, int channel, float* output);
     void (*quantize_row)(const Panels& panels, const float* input, QuantizedGroup* first_group);
     // `scratch` has room for an int8 panel.
-    void (*multiply_panel)(const Product& product, int panel, uint8_t* scratch);
+    void (*multiply)(const Product& product, Range panels, uint8_t* scratch);
 
     // `left * left_scale + right * right_scale`
     void (*blend)(const float* left, float left_scale, const float* right, float right_scale,
@@ -128,8 +132,8 @@ struct Kernels {
                      float* output);
     void (*delta_rule)(const DeltaRun& run);
 
-    void (*store_head)(const float* key, const float* value, int head_dim, int slot,
-                       uint16_t* keys, uint16_t* values);
+    void (*store_head)(const float* key, const float* value, int head_dim, int slot, uint16_t* keys,
+                       uint16_t* values);
     void (*attend_block)(const AttentionBlock& block, float scale, float* partials);
     void (*merge_partials)(float* totals, const float* partials, int rows, int head_dim);
     void (*finish_attention)(const float* total, int head_dim, float* output);

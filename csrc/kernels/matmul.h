@@ -1,4 +1,8 @@
-// One panel of weights times every row of activations, a tile of rows at a time.
+// Panels of weights times every row of activations, a tile of rows at a time.
+//
+// A row or two are bound by memory. Their tile takes turns among several panels, since the hardware
+// fetches a few streams faster than one, and faster still without prefetch instructions. More rows
+// have arithmetic to do meanwhile: their tiles reuse one panel, and prefetch the next between them.
 #pragma once
 
 #include "kernels/formats.h"
@@ -6,96 +10,108 @@
 namespace {
 
 constexpr int kLineBytes = 64;
-constexpr int kPrefetchDistance = 2048;
+constexpr int kPrefetchDistance = 2048;  // for a lone tile, which has no other to hide behind
 
-// Fetches weights ahead of their use, a few lines at each turn of a tile's loop.
-struct Prefetcher {
-    uintptr_t next;
-    int lines;
-
-    // A lone tile reads just behind its prefetches. Several tiles share out the next panel.
-    Prefetcher(const uint8_t* panel, size_t panel_bytes, int turn_bytes, int tiles)
-        : next(uintptr_t(panel) + (tiles == 1 ? kPrefetchDistance : panel_bytes)),
-          lines(ceil_div(turn_bytes, kLineBytes * tiles)),
-          advance(ceil_div(turn_bytes, tiles)) {}
-
-    INLINE void turn() {
-        for (int i = 0; i < lines; i++) {
-            __builtin_prefetch(reinterpret_cast<const void*>(next + i * kLineBytes), 0, 3);
-        }
-        next += advance;
-    }
-
-    int advance;
+// The tiles' common work, and how far they have got.
+struct Job {
+    const Product& product;
+    int first_panel, panels;
+    const uint8_t* weights;
+    int first_row = 0;
+    uintptr_t prefetch_at = 0;
+    int prefetch_bytes = 0;  // at each turn
 };
 
-__attribute__((noinline)) void activate_tile(const Product& product, int panel, int first_row,
-                                             int rows, const Floats (*sums)[2]) {
-    for (int row = 0; row < rows; row++) {
+__attribute__((noinline)) void write_tile(const Job& job, int panel, int rows,
+                                          const Floats (*sums)[2]) {
+    const Product& product = job.product;
+    const float* bias = product.bias ? product.bias + panel * kPanelWidth : nullptr;
+    const Activation activation = product.activation;
+    const bool gated = product.gated;
+    const size_t stride = product.output_stride;
+    float* output =
+        product.output + job.first_row * stride + panel * (gated ? kLanes : kPanelWidth);
+    for (int row = 0; row < rows; row++, output += stride) {
         Floats left = sums[row][0], right = sums[row][1];
-        if (product.bias) {
-            left += load(product.bias + panel * kPanelWidth);
-            right += load(product.bias + panel * kPanelWidth + kLanes);
-        }
-        left = activate(left, product.activation);
-        float* output = product.output + (first_row + row) * product.output_stride;
-        if (product.gated) {
-            store(output + panel * kLanes, left * right);
+        if (bias) left += load(bias), right += load(bias + kLanes);
+        if (gated) {
+            store(output, activate(left, activation) * right);
         } else {
-            store(output + panel * kPanelWidth, left);
-            store(output + panel * kPanelWidth + kLanes, activate(right, product.activation));
+            store(output, activate(left, activation));
+            store(output + kLanes, activate(right, activation));
         }
     }
 }
 
-template <int Rows>
-INLINE void write_tile(const Product& product, int panel, int first_row, Floats (&sums)[Rows][2]) {
-    if (product.bias || product.activation != Activation::none) {
+// `add_turn(weights, turn, sums)` adds the next `turn_bytes` of one panel to its sums.
+template <int Rows, class AddTurn>
+INLINE void run_tile(Job& job, int turns, size_t turn_bytes, AddTurn add_turn) {
+    constexpr bool kStreams = Rows <= kStreamingRows;
+    const size_t panels = kStreams ? job.panels : 1, panel_bytes = job.product.weights.panel_bytes;
+    const size_t prefetch_bytes = job.prefetch_bytes;
+    uintptr_t prefetch_at = job.prefetch_at;
+    const uint8_t* weights = job.weights;
+    Floats sums[kStreams ? kMaxStreams : 1][Rows][2];
+    for (size_t panel = 0; panel < panels; panel++) {
+        UNROLL for (int row = 0; row < Rows; row++)
+            sums[panel][row][0] = sums[panel][row][1] = Floats{};
+    }
+    for (int turn = 0; turn < turns; turn++, weights += turn_bytes, prefetch_at += prefetch_bytes) {
+        for (size_t at = 0; at < prefetch_bytes; at += kLineBytes) {
+            __builtin_prefetch(reinterpret_cast<const void*>(prefetch_at + at));
+        }
+        for (size_t panel = 0; panel < panels; panel++) {
+            // Without this the compiler hoists every activation out of the loop, and spills them.
+            if (kStreams) asm volatile("" ::: "memory");
+            add_turn(weights + panel * panel_bytes, turn, sums[panel]);
+        }
+    }
+    for (size_t panel = 0; panel < panels; panel++) {
         Floats copy[Rows][2];  // so that the sums themselves can stay in registers
-        UNROLL for (int row = 0; row < Rows; row++) copy[row][0] = sums[row][0], copy[row][1] = sums[row][1];
-        return activate_tile(product, panel, first_row, Rows, copy);
+        UNROLL for (int row = 0; row < Rows; row++)
+            copy[row][0] = sums[panel][row][0], copy[row][1] = sums[panel][row][1];
+        write_tile(job, job.first_panel + panel, Rows, copy);
     }
-    UNROLL for (int row = 0; row < Rows; row++) {
-        float* output = product.output + (first_row + row) * product.output_stride;
-        store(output + panel * kPanelWidth, sums[row][0]);
-        store(output + panel * kPanelWidth + kLanes, sums[row][1]);
-    }
+    job.prefetch_at = prefetch_at;
 }
 
 constexpr int kStepsPerTurn = 16;
 
 template <class Layout, int Rows>
-__attribute__((noinline)) void float_tile(const Product& product, int panel, int first_row,
-                                          const uint8_t* step, Prefetcher& shared) {
-    Prefetcher prefetcher = shared;
-    const size_t stride = product.input_stride;
-    const float* input = product.input + first_row * stride;
-    Floats sums[Rows][2] = {};
-    const auto take_step = [&]() __attribute__((always_inline)) {
-        add_outer_product(sums, [&](int row) { return input[row * stride]; },
-                          [&](int side) { return Layout::read(step, side); });
-        input++, step += Layout::kStepBytes;
+__attribute__((noinline)) void float_tile(Job& job) {
+    const int columns = job.product.weights.columns;
+    const size_t stride = job.product.input_stride;
+    const float* first_input = job.product.input + job.first_row * stride;
+    const auto add_turn = [&](const uint8_t* step, int turn, Floats(&totals)[Rows][2]) INLINED {
+        Floats sums[Rows][2];
+        UNROLL for (int row = 0; row < Rows; row++)
+            sums[row][0] = totals[row][0], sums[row][1] = totals[row][1];
+        const float* input = first_input + turn * kStepsPerTurn;
+        const auto add_step = [&](size_t i) INLINED {
+            add_outer_product(
+                sums, [&](int row) { return input[row * stride + i]; },
+                [&](int side) { return Layout::read(step + i * Layout::kStepBytes, side); });
+        };
+        const int left = columns - turn * kStepsPerTurn;
+        if (__builtin_expect(left >= kStepsPerTurn, true)) {
+            UNROLL for (int i = 0; i < kStepsPerTurn; i++) add_step(i);
+        } else {
+            _Pragma("GCC unroll 1") for (int i = 0; i < left; i++) add_step(i);
+        }
+        UNROLL for (int row = 0; row < Rows; row++)
+            totals[row][0] = sums[row][0], totals[row][1] = sums[row][1];
     };
-    int remaining = product.weights.columns;
-    for (; remaining >= kStepsPerTurn; remaining -= kStepsPerTurn) {
-        prefetcher.turn();
-        UNROLL for (int i = 0; i < kStepsPerTurn; i++) take_step();
-    }
-    for (; remaining > 0; remaining--) take_step();
-    write_tile(product, panel, first_row, sums);
-    shared = prefetcher;
+    run_tile<Rows>(job, ceil_div(columns, kStepsPerTurn), kStepsPerTurn * Layout::kStepBytes,
+                   add_turn);
 }
 
 template <class Layout, int Rows>
-__attribute__((noinline)) void integer_tile(const Product& product, int panel, int first_row,
-                                            const uint8_t* record, Prefetcher& shared) {
+__attribute__((noinline)) void integer_tile(Job& job) {
     constexpr int kRuns = kNarrowSums ? 2 : 1, kRunQuads = kQuads / kRuns;
-    Prefetcher prefetcher = shared;
-    const int groups = ceil_div(product.weights.columns, kGroupSize);
-    const QuantizedGroup* input = product.quantized + size_t(first_row) * groups;
-    Floats sums[Rows][2] = {};
-    for (int group = 0; group < groups; group++) {
-        prefetcher.turn();
+    const int groups = ceil_div(job.product.weights.columns, kGroupSize);
+    const QuantizedGroup* first_input = job.product.quantized + size_t(job.first_row) * groups;
+    const auto add_turn = [&](const uint8_t* record, int group, Floats(&sums)[Rows][2]) INLINED {
+        const QuantizedGroup* input = first_input + group * kQuantizedTileRows;
         Ints dots[Rows][2] = {};
         UNROLL for (int run = 0; run < kRuns; run++) {
             Ints partial[Rows][2];
@@ -123,120 +139,112 @@ __attribute__((noinline)) void integer_tile(const Product& product, int panel, i
                 sums[row][side] = multiply_add(dot, scales * input[row].scale, sums[row][side]);
             }
         }
-        input += kQuantizedTileRows, record += Layout::kRecordBytes;
-    }
-    write_tile(product, panel, first_row, sums);
-    shared = prefetcher;
+    };
+    run_tile<Rows>(job, groups, Layout::kRecordBytes, add_turn);
 }
 
 template <int Bits, int Rows>
-__attribute__((noinline)) void coded_tile(const Product& product, int panel, int first_row,
-                                          const uint8_t* record, Prefetcher& shared) {
+__attribute__((noinline)) void coded_tile(Job& job) {
     constexpr int kHalfPairs = kCodedSize / 4;
-    Prefetcher prefetcher = shared;
-    const Coding coding = product.weights.coding;
-    const int groups = product.weights.columns / kCodedSize, record_bytes = coded_record_bytes(coding);
-    const QuantizedGroup* input = product.quantized + size_t(first_row) * groups;
-    Floats sums[Rows][2] = {};
-    for (int group = 0; group < groups; group++) {
-        prefetcher.turn();
+    const Coding coding = job.product.weights.coding;
+    const int groups = job.product.weights.columns / kCodedSize;
+    const QuantizedGroup* first_input = job.product.quantized + size_t(job.first_row) * groups;
+    const auto add_turn = [&](const uint8_t* record, int group, Floats(&sums)[Rows][2]) INLINED {
+        const QuantizedGroup* input = first_input + group * kQuantizedTileRows;
         Ints dots[Rows][2] = {};
         UNROLL for (int half = 0; half < 2; half++) {
             UNROLL for (int pair = half * kHalfPairs; pair < (half + 1) * kHalfPairs; pair++) {
                 const Ints left = read_codes<Bits>(record, pair, 0);
                 const Ints right = read_codes<Bits>(record, pair, 1);
                 UNROLL for (int row = 0; row < Rows; row++) {
-                    dots[row][0] = dot_pairs(dots[row][0], left, splat(input[row].words[pair]));
-                    dots[row][1] = dot_pairs(dots[row][1], right, splat(input[row].words[pair]));
+                    const Ints activations = splat(input[row].words[pair]);
+                    dots[row][0] = dot_pairs(dots[row][0], left, activations);
+                    dots[row][1] = dot_pairs(dots[row][1], right, activations);
                 }
             }
             if (half == 0 && !coding.halves) continue;
             UNROLL for (int side = 0; side < 2; side++) {
                 const Affine weights = read_affine(record, coding, half, side);
                 UNROLL for (int row = 0; row < Rows; row++) {
-                    const int32_t* totals = input[row].sums;
-                    const float total = coding.halves ? totals[half] : totals[0] + totals[1];
+                    const Floats total = splat(load<float>(&input[row].sums[half]));
                     const Floats dot = __builtin_convertvector(dots[row][side], Floats);
                     const Floats scaled = multiply_add(dot, weights.scale, weights.offset * total);
-                    sums[row][side] = multiply_add(scaled, splat(input[row].scale), sums[row][side]);
+                    sums[row][side] =
+                        multiply_add(scaled, splat(input[row].scale), sums[row][side]);
                     dots[row][side] = Ints{};
                 }
             }
         }
-        input += kQuantizedTileRows, record += record_bytes;
+    };
+    run_tile<Rows>(job, groups, coded_record_bytes(coding), add_turn);
+}
+
+// Calls `tile(rows)` for each tile. Float tiles are of even height, since one of a row or two
+// would wait on its own sums; quantized rows are stored in whole tiles.
+template <int MostRows, bool Even, class Tile>
+INLINE void for_each_tile(Job& job, int turn_bytes, Tile tile) {
+    int tiles = ceil_div(job.product.rows, MostRows);
+    job.prefetch_bytes = job.product.rows <= kStreamingRows ? 0 : ceil_div(turn_bytes, tiles);
+    job.prefetch_at += tiles == 1 ? kPrefetchDistance : job.product.weights.panel_bytes;
+    for (; tiles > 0; tiles--) {
+        const int left = job.product.rows - job.first_row;
+        const int height = Even ? ceil_div(left, tiles) : smaller(MostRows, left);
+        with_constant<MostRows>(height, tile);
+        job.first_row += height;
     }
-    write_tile(product, panel, first_row, sums);
-    shared = prefetcher;
 }
 
 template <class Layout>
-void multiply_floats(const Product& product, int panel, const uint8_t* weights) {
-    const int tiles = ceil_div(product.rows, kFloatTileRows);
-    Prefetcher prefetcher(weights, product.weights.panel_bytes, kStepsPerTurn * Layout::kStepBytes,
-                          tiles);
-    // Tiles of even height, since one of a row or two would wait on its own sums.
-    for (int tile = 0, row = 0; tile < tiles; tile++) {
-        const int height = ceil_div(product.rows - row, tiles - tile);
-        with_constant<kFloatTileRows>(height, [&](auto rows) {
-            float_tile<Layout, rows.value>(product, panel, row, weights, prefetcher);
-        });
-        row += height;
-    }
-}
-
-// Calls `tile(rows, first_row, prefetcher)` for each tile of quantized activations.
-template <class Tile>
-INLINE void for_each_tile(const Product& product, const uint8_t* weights, int record_bytes, Tile tile) {
-    Prefetcher prefetcher(weights, product.weights.panel_bytes, record_bytes,
-                          ceil_div(product.rows, kQuantizedTileRows));
-    for (int row = 0; row < product.rows; row += kQuantizedTileRows) {
-        const int height = smaller(kQuantizedTileRows, product.rows - row);
-        with_constant<kQuantizedTileRows>(height, [&](auto rows) { tile(rows, row, prefetcher); });
-    }
+void multiply_floats(Job& job) {
+    for_each_tile<kFloatTileRows, true>(job, kStepsPerTurn * Layout::kStepBytes,
+                                        [&](auto rows) { float_tile<Layout, rows.value>(job); });
 }
 
 template <class Layout, class Stored = Layout>
-void multiply_integers(const Product& product, int panel, const uint8_t* weights,
-                       const uint8_t* stored) {
-    for_each_tile(product, stored, Stored::kRecordBytes, [&](auto rows, int row, Prefetcher& ahead) {
-        integer_tile<Layout, rows.value>(product, panel, row, weights, ahead);
-    });
+void multiply_integers(Job& job) {
+    for_each_tile<kQuantizedTileRows, false>(
+        job, Stored::kRecordBytes, [&](auto rows) { integer_tile<Layout, rows.value>(job); });
 }
 
-void multiply_coded(const Product& product, int panel, const uint8_t* weights) {
-    const Coding coding = product.weights.coding;
-    for_each_tile(product, weights, coded_record_bytes(coding), [&](auto rows, int row, Prefetcher& ahead) {
-        with_bits(coding.bits, [&](auto bits) {
-            coded_tile<bits.value, decltype(rows)::value>(product, panel, row, weights, ahead);
+void multiply_coded(Job& job) {
+    const Coding coding = job.product.weights.coding;
+    with_bits(coding.bits, [&](auto bits) {
+        for_each_tile<kQuantizedTileRows, false>(job, coded_record_bytes(coding), [&](auto rows) {
+            coded_tile<decltype(bits)::value, rows.value>(job);
         });
     });
 }
 
-void expand_int4(const uint8_t* record, int groups, uint8_t* target) {
-    for (int group = 0; group < groups; group++) {
+// With many tiles, it pays to look the levels up once.
+void multiply_int4(Job& job, uint8_t* scratch) {
+    if (job.product.rows <= 2 * kQuantizedTileRows) return multiply_integers<Int4>(job);
+    const uint8_t *record = job.weights, *end = record + job.product.weights.panel_bytes;
+    job.weights = scratch;
+    for (; record != end; record += Int4::kRecordBytes, scratch += Int8::kRecordBytes) {
         UNROLL for (int quad = 0; quad < kQuads; quad++) {
-            store(target + 2 * quad * kVectorBytes, Int4::read(record, quad, 0));
-            store(target + (2 * quad + 1) * kVectorBytes, Int4::read(record, quad, 1));
+            store(scratch + 2 * quad * kVectorBytes, Int4::read(record, quad, 0));
+            store(scratch + (2 * quad + 1) * kVectorBytes, Int4::read(record, quad, 1));
         }
-        store(target + Int8::kScalesAt, load<Words>(record + Int4::kScalesAt));
-        record += Int4::kRecordBytes, target += Int8::kRecordBytes;
+        store(scratch + Int8::kScalesAt, load<Words>(record + Int4::kScalesAt));
     }
+    multiply_integers<Int8, Int4>(job);
 }
 
-void multiply_panel(const Product& product, int panel, uint8_t* scratch) {
-    const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
-    switch (product.weights.format) {
-        case Format::f32: return multiply_floats<F32>(product, panel, weights);
-        case Format::f16: return multiply_floats<F16>(product, panel, weights);
-        case Format::bf16: return multiply_floats<BF16>(product, panel, weights);
-        case Format::int8: return multiply_integers<Int8>(product, panel, weights, weights);
-        case Format::coded: return multiply_coded(product, panel, weights);
-        case Format::int4:
-            if (product.rows <= 2 * kQuantizedTileRows) {
-                return multiply_integers<Int4>(product, panel, weights, weights);
-            }
-            expand_int4(weights, ceil_div(product.weights.columns, kGroupSize), scratch);
-            return multiply_integers<Int8, Int4>(product, panel, scratch, weights);
+void multiply(const Product& product, Range panels, uint8_t* scratch) {
+    const Panels& weights = product.weights;
+    const int at_once = product.rows <= kStreamingRows ? kMaxStreams : 1;
+    for (int first = panels.first; first < panels.end; first += at_once) {
+        Job job = {product, first, smaller(at_once, panels.end - first),
+                   weights.data + first * weights.panel_bytes};
+        job.prefetch_at = uintptr_t(job.weights);
+        switch (weights.format) {
+            case Format::f32: multiply_floats<F32>(job); break;
+            case Format::f16: multiply_floats<F16>(job); break;
+            case Format::bf16: multiply_floats<BF16>(job); break;
+            case Format::int8: multiply_integers<Int8>(job); break;
+            case Format::int4: multiply_int4(job, scratch); break;
+            case Format::coded: multiply_coded(job); break;
+        }
     }
 }
 

@@ -13,7 +13,8 @@ void blend(const float* left, float left_scale, const float* right, float right_
     });
 }
 
-void gate(const float* values, const float* gates, Activation activation, int width, float* output) {
+void gate(const float* values, const float* gates, Activation activation, int width,
+          float* output) {
     for_each_vector(width, [&](int at, int lanes) {
         const Floats opening = activate(load_first(gates + at, lanes), activation);
         store_first(output + at, lanes, load_first(values + at, lanes) * opening);
@@ -30,7 +31,8 @@ void soft_cap(float* values, float cap, int width) {
 void normalize(const float* input, const float* weight, const float* bias, float eps, int width,
                float* output) {
     Floats sums = {}, squares = {};
-    if (bias) for_each_vector(width, [&](int at, int lanes) { sums += load_first(input + at, lanes); });
+    if (bias)
+        for_each_vector(width, [&](int at, int lanes) { sums += load_first(input + at, lanes); });
     const float mean = sum_lanes(sums) / width;
     for_each_vector(width, [&](int at, int lanes) {
         const Floats x = load_first(input + at, lanes, mean) - mean;

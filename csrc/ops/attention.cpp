@@ -14,7 +14,8 @@ void prepare_heads(const Kernels& kernels, float* heads, int count, int head_dim
     }
 }
 
-void write_cache(const Kernels& kernels, const AttentionLayer& layer, const Row& row, const float* keys) {
+void write_cache(const Kernels& kernels, const AttentionLayer& layer, const Row& row,
+                 const float* keys) {
     const KvCache::Layer& shape = layer.shape;
     const int page = layer.pages(row)[row.position / kPageSize];
     for (int head = 0; head < shape.heads; head++, keys += shape.head_dim) {
@@ -35,7 +36,8 @@ void check_spec(const AttentionSpec& spec, const KvCache::Layer& shape) {
 
 }  // namespace
 
-void rotary_angles(Program& program, std::vector<float> frequencies, float scale, BufferRef output) {
+void rotary_angles(Program& program, std::vector<float> frequencies, float scale,
+                   BufferRef output) {
     const int pairs = frequencies.size();
     program.check_buffer(output, 2 * pairs);
     program.add_row_op(Scope::tokens, [=, &program](int row) {
@@ -47,11 +49,13 @@ void rotary_angles(Program& program, std::vector<float> frequencies, float scale
     });
 }
 
-void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec, BufferRef output) {
+void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec,
+               BufferRef output) {
     const KvCache::Layer& shape = spec.cache->layer(spec.layer);
     check_spec(spec, shape);
     const int head_dim = shape.head_dim, pairs = angles ? angles->width / 2 : 0;
-    const int queries = spec.query_heads * head_dim, keys = spec.writes ? shape.heads * head_dim : 0;
+    const int queries = spec.query_heads * head_dim,
+              keys = spec.writes ? shape.heads * head_dim : 0;
     check(2 * pairs <= head_dim, "the angles are wider than a head");
     if (angles) program.check_buffer(angles, 2 * pairs);
     check(input != output, "attention cannot overwrite its input");
@@ -63,7 +67,8 @@ void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpe
     program.limits.window = std::max(program.limits.window, spec.window);
 
     // The row op's copies of `spec` and the buffers keep alive all that this refers to.
-    const AttentionLayer layer = {*spec.cache, shape, spec.window, spec.query_heads, spec.scale, *input, *output};
+    const AttentionLayer layer = {*spec.cache, shape,  spec.window, spec.query_heads,
+                                  spec.scale,  *input, *output};
     const Kernels& kernels = program.kernels;
     program.add_row_op(Scope::tokens, [=, &program, &kernels](int row) {
         float* heads = input->row(row);
@@ -72,7 +77,8 @@ void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpe
         if (!spec.writes) return;
         const int count = layer.shape.heads;
         prepare_heads(kernels, heads + queries, count, head_dim, spec.key_norm, turns, pairs);
-        prepare_heads(kernels, heads + queries + keys, count, head_dim, spec.value_norm, nullptr, 0);
+        prepare_heads(kernels, heads + queries + keys, count, head_dim, spec.value_norm, nullptr,
+                      0);
         write_cache(kernels, layer, program.rows[row], heads + queries);
     });
     program.add_batch_op(Scope::tokens, [layer, output, &program](int) {

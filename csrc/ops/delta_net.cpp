@@ -63,7 +63,8 @@ struct DeltaNet {
         for (int i = 0; i < tokens; i++) {
             const float* own = input->row(first + i) + rates_at + head;
             const float step = own[shape.value_heads] + spec.decay_bias[head];
-            const float exponent = spec.decay_rate[head] * (step > 20 ? step : std::log1p(std::exp(step)));
+            const float exponent =
+                spec.decay_rate[head] * (step > 20 ? step : std::log1p(std::exp(step)));
             decays[i] = exponent < -30 ? 0 : std::exp(exponent);  // or the state would go denormal
             rates[i] = 1 / (1 + std::exp(-own[0]));
         }
@@ -98,13 +99,14 @@ void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef o
     spec.norm.check_width(shape.value_dim);
     program.check_buffer(output, heads * shape.value_dim);
     program.check_buffer(input, shape.conv_columns() + output->width + 2 * heads);
-    check(!program.limits.states || program.limits.states == spec.cache, "layers of one kind share a pool");
+    check(!program.limits.states || program.limits.states == spec.cache,
+          "layers of one kind share a pool");
     program.limits.states = spec.cache;
 
     const BufferRef mixed = program.scratch(0, program.max_rows, shape.conv_columns());
     const Norm query_norm = to_length(1 / std::sqrt(float(shape.key_dim)), shape.key_dim);
-    program.add_batch_op(Scope::tokens, DeltaNet{program, std::move(spec), shape, input, mixed, output,
-                                                 query_norm, to_length(1, shape.key_dim)});
+    program.add_batch_op(Scope::tokens, DeltaNet{program, std::move(spec), shape, input, mixed,
+                                                 output, query_norm, to_length(1, shape.key_dim)});
 }
 
 }  // namespace treadle::ops

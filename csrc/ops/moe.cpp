@@ -38,7 +38,8 @@ struct Moe {
         });
         multiply(spec.gate_ups, *grouped, *hidden);
         if (down.input_groups()) {
-            for_each_slot([&](int slot) { program.multiplier.quantize(down, hidden->row(slot), slot); });
+            for_each_slot(
+                [&](int slot) { program.multiplier.quantize(down, hidden->row(slot), slot); });
         }
         multiply(spec.downs, *hidden, *grouped);
         pool.for_each(rows, [&](int row, int) { combine(row); });
@@ -51,7 +52,8 @@ struct Moe {
         const float* own = scores->row(row);
         // A row with a NaN takes any experts, and stays NaN through its total.
         const int best = std::max(program.kernels.argmax(own, experts), 0);
-        const float total = program.kernels.exponentiate(own, experts, own[best], 1, weights.data());
+        const float total =
+            program.kernels.exponentiate(own, experts, own[best], 1, weights.data());
         Choice *first = &choices[row * spec.top_k], *end = first + spec.top_k;
         float chosen = 0;
         for (Choice* choice = first; choice != end; choice++) {
@@ -95,7 +97,8 @@ struct Moe {
         products.clear();
         for (size_t expert = 0; expert < slots.size(); expert++) {
             if (slots[expert].end == slots[expert].first) continue;
-            products.push_back(program.multiplier.product(*matrices[expert], from, slots[expert], to));
+            products.push_back(
+                program.multiplier.product(*matrices[expert], from, slots[expert], to));
         }
         program.multiplier.multiply(products.data(), products.size(), matrices[0]->panel_count());
     }
@@ -114,8 +117,8 @@ void reserve_alike(Program& program, const std::vector<MatrixRef>& matrices, int
     const MatrixSpec& first = matrices[0]->spec();
     for (const MatrixRef& matrix : matrices) {
         const MatrixSpec& own = matrix->spec();
-        check(own.rows == first.rows && own.columns == first.columns && own.format == first.format &&
-                  own.gated == first.gated,
+        check(own.rows == first.rows && own.columns == first.columns &&
+                  own.format == first.format && own.gated == first.gated,
               "the experts must have one shape and format");
         program.multiplier.reserve(*matrix, slots);
     }
@@ -123,7 +126,8 @@ void reserve_alike(Program& program, const std::vector<MatrixRef>& matrices, int
 
 }  // namespace
 
-void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec, BufferRef output) {
+void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec,
+         BufferRef output) {
     const size_t experts = scores->width;
     check(spec.gate_ups.size() == experts && spec.downs.size() == experts &&
               (spec.expert_scales.empty() || spec.expert_scales.size() == experts),
@@ -132,7 +136,8 @@ void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSp
     const Matrix &gate_up = *spec.gate_ups[0], &down = *spec.downs[0];
     check(gate_up.outputs() == down.spec().columns && down.outputs() == input->width,
           "an expert's two matrices do not fit together");
-    for (const BufferRef& buffer : {input, output}) program.check_buffer(buffer, gate_up.spec().columns);
+    for (const BufferRef& buffer : {input, output})
+        program.check_buffer(buffer, gate_up.spec().columns);
     program.check_buffer(scores, experts);
 
     const int slots = program.max_rows * spec.top_k + experts * program.multiplier.tile_rows();
@@ -140,7 +145,8 @@ void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSp
     reserve_alike(program, spec.downs, slots);
     const BufferRef grouped = program.scratch(0, slots, input->width);
     const BufferRef hidden = program.scratch(1, slots, gate_up.outputs());
-    program.add_batch_op(scope, Moe{program, std::move(spec), input, scores, output, grouped, hidden});
+    program.add_batch_op(scope,
+                         Moe{program, std::move(spec), input, scores, output, grouped, hidden});
 }
 
 }  // namespace treadle::ops

@@ -55,7 +55,8 @@ void embed(Program& program, MatrixRef table, float scale, int first_id, BufferR
 void embed_positions(Program& program, MatrixRef table, BufferRef output);
 void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef output);
 void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output);
-void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale, BufferRef output);
+void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale,
+         BufferRef output);
 void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, BufferRef output);
 void columns(Program& program, Scope scope, BufferRef input, int first, BufferRef output);
 void soft_cap(Program& program, Scope scope, BufferRef values, float cap);
@@ -64,8 +65,10 @@ void take_rows(Program& program, BufferRef input, BufferRef output);
 // A row gets the cosines, then the sines, of its position times each frequency.
 void rotary_angles(Program& program, std::vector<float> frequencies, float scale, BufferRef output);
 // `angles` may be null.
-void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec, BufferRef output);
+void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec,
+               BufferRef output);
 void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef output);
-void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec, BufferRef output);
+void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec,
+         BufferRef output);
 
 }  // namespace treadle::ops

@@ -20,7 +20,8 @@ void embed(Program& program, MatrixRef table, float scale, int first_id, BufferR
     program.add_row_op(Scope::tokens, [=, &program](int row) {
         const int index = program.rows[row].token_id - first_id;
         float* values = output->row(row);
-        if (index < 0 || index >= table->spec().rows) return void(std::fill_n(values, output->width, 0));
+        if (index < 0 || index >= table->spec().rows)
+            return void(std::fill_n(values, output->width, 0));
         table->read_row(index, values);
         scale_row(values, scale, output->width, values);
     });
@@ -59,10 +60,12 @@ void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, Bu
     });
 }
 
-void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale, BufferRef output) {
+void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale,
+         BufferRef output) {
     for (const BufferRef& buffer : {left, right, output}) program.check_buffer(buffer, left->width);
     program.add_row_op(scope, [=, &program](int row) {
-        program.kernels.blend(left->row(row), scale, right->row(row), scale, left->width, output->row(row));
+        program.kernels.blend(left->row(row), scale, right->row(row), scale, left->width,
+                              output->row(row));
     });
 }
 
@@ -71,8 +74,10 @@ void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, Bu
     for (const BufferRef& buffer : {left, output}) program.check_buffer(buffer, width);
     program.check_buffer(right, right->width == 1 ? 1 : width);
     program.add_row_op(scope, [=, &program](int row) {
-        if (right->width == 1) return scale_row(left->row(row), *right->row(row), width, output->row(row));
-        program.kernels.gate(left->row(row), right->row(row), Activation::none, width, output->row(row));
+        if (right->width == 1)
+            return scale_row(left->row(row), *right->row(row), width, output->row(row));
+        program.kernels.gate(left->row(row), right->row(row), Activation::none, width,
+                             output->row(row));
     });
 }
 

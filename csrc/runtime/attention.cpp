@@ -10,7 +10,9 @@ constexpr int kTasksPerThread = 4;
 constexpr size_t kMaxSplitFloats = 4 << 20;
 
 Range visible_in(const AttentionLayer& layer, const Row& row, int block) {
-    const auto within = [&](int position) { return std::clamp(position - block * kBlockSize, 0, kBlockSize); };
+    const auto within = [&](int position) {
+        return std::clamp(position - block * kBlockSize, 0, kBlockSize);
+    };
     return {within(layer.first_visible(row)), within(row.position + 1)};
 }
 
@@ -30,7 +32,8 @@ bool share_block(const AttentionLayer& layer, const Row& a, const Row& b, int bl
 // In place of a page that none of the rows can see comes the nearest that one can, so that the
 // kernel may read whole tiles.
 int page_of(const AttentionLayer& layer, const Row& first, const Row& last, int index) {
-    return layer.pages(last)[std::clamp(index, layer.first_visible(first) / kPageSize, last.position / kPageSize)];
+    return layer.pages(
+        last)[std::clamp(index, layer.first_visible(first) / kPageSize, last.position / kPageSize)];
 }
 
 }  // namespace
@@ -40,8 +43,10 @@ void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
     const size_t queries = std::max(kTeamQueries, layer.heads_per_kv());
     const size_t floats = queries * partial_size(layer.shape.head_dim);
     for (Workspace& workspace : workspaces_) {
-        if (queries > workspace.queries.size()) workspace.queries.resize(queries), workspace.visible.resize(queries);
-        if (floats > workspace.totals.size()) workspace.totals.resize(floats), workspace.partials.resize(floats);
+        if (queries > workspace.queries.size())
+            workspace.queries.resize(queries), workspace.visible.resize(queries);
+        if (floats > workspace.totals.size())
+            workspace.totals.resize(floats), workspace.partials.resize(floats);
     }
     const int threads = cpu_.pool.size(), tasks = teams_.size() * layer.shape.heads;
     const bool too_few = threads > 1 && tasks < kTasksPerThread * threads;
@@ -57,19 +62,22 @@ size_t Attention::form_teams(const AttentionLayer& layer, const std::vector<Row>
     const int largest = kTeamQueries / layer.heads_per_kv();
     teams_.clear();
     for (int i = 0; i < int(rows.size()); i++) {
-        const Range blocks = {layer.first_visible(rows[i]) / kBlockSize, rows[i].position / kBlockSize + 1};
+        const Range blocks = {layer.first_visible(rows[i]) / kBlockSize,
+                              rows[i].position / kBlockSize + 1};
         if (i == 0 || teams_.back().size >= largest ||
             !share_block(layer, rows[i - 1], rows[i], blocks.first)) {
             teams_.push_back({&rows[i], i, 0, blocks, 0});
         }
         Team& team = teams_.back();
         team.size++;
-        team.blocks = {std::min(team.blocks.first, blocks.first), std::max(team.blocks.end, blocks.end)};
+        team.blocks = {std::min(team.blocks.first, blocks.first),
+                       std::max(team.blocks.end, blocks.end)};
     }
     size_t floats = 0;
     for (Team& team : teams_) {
         team.partials_at = floats;
-        floats += size_t(team.blocks.end - team.blocks.first) * team.size * layer.floats_per_token();
+        floats +=
+            size_t(team.blocks.end - team.blocks.first) * team.size * layer.floats_per_token();
     }
     return floats;
 }
@@ -95,7 +103,8 @@ void Attention::run_whole(const AttentionLayer& layer) {
 
 void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
     const size_t heads = layer.shape.heads;
-    if (split_partials_.size() < floats_per_head * heads) split_partials_.resize(floats_per_head * heads);
+    if (split_partials_.size() < floats_per_head * heads)
+        split_partials_.resize(floats_per_head * heads);
     if (blocks_done_.size() < teams_.size() * heads) {
         blocks_done_ = std::vector<std::atomic<int>>(teams_.size() * heads);
     }
@@ -145,7 +154,8 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
         block.visible = workspace.visible.data();
         block.head_dim = head_dim;
         for (int token = first, row = 0; token < end; token++) {
-            const float* query = layer.queries.row(team.first + token) + task.head * heads * head_dim;
+            const float* query =
+                layer.queries.row(team.first + token) + task.head * heads * head_dim;
             for (int head = 0; head < heads; head++, row++) {
                 workspace.queries[row] = query + head * head_dim;
                 workspace.visible[row] = visible_in(layer, rows[token], task.block);
@@ -160,21 +170,24 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
             const int page = page_of(layer, earliest, last, task.block * kBlockPages + i);
             block.keys[i] = layer.cache.keys(layer.shape, task.head, page);
             block.values[i] = layer.cache.values(layer.shape, task.head, page);
-            const int page_ahead = page_of(layer, row_ahead, row_ahead, ahead.block * kBlockPages + i);
+            const int page_ahead =
+                page_of(layer, row_ahead, row_ahead, ahead.block * kBlockPages + i);
             block.next_keys[i] = layer.cache.keys(layer.shape, ahead.head, page_ahead);
         }
         cpu_.kernels.attend_block(block, layer.scale, partials + first * layer.floats_per_token());
     }
 }
 
-void Attention::merge(const AttentionLayer& layer, Task task, const float* partials, float* totals) const {
+void Attention::merge(const AttentionLayer& layer, Task task, const float* partials,
+                      float* totals) const {
     const int floats = layer.floats_per_token();
     for (int token = 0; token < task.team->size; token++, partials += floats, totals += floats) {
         const Row& row = task.team->rows[token];
         if (task.block == layer.first_visible(row) / kBlockSize) {
             std::copy_n(partials, floats, totals);
         } else if (count_visible(layer, row, task.block) > 0) {
-            cpu_.kernels.merge_partials(totals, partials, layer.heads_per_kv(), layer.shape.head_dim);
+            cpu_.kernels.merge_partials(totals, partials, layer.heads_per_kv(),
+                                        layer.shape.head_dim);
         }
     }
 }

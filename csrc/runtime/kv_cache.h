@@ -41,8 +41,10 @@ public:
     }
 
     uint16_t* keys(const Layer& layer, int head, int page) const {
-        uint16_t* slab = reinterpret_cast<uint16_t*>(memory_.get()) + page / kSlabPages * slab_size_;
-        return slab + layer.offset + (head * 2 * kSlabPages + page % kSlabPages) * layer.page_size();
+        uint16_t* slab =
+            reinterpret_cast<uint16_t*>(memory_.get()) + page / kSlabPages * slab_size_;
+        return slab + layer.offset +
+               (head * 2 * kSlabPages + page % kSlabPages) * layer.page_size();
     }
 
     uint16_t* values(const Layer& layer, int head, int page) const {

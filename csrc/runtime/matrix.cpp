@@ -44,7 +44,8 @@ void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, DataType typ
     }
     const size_t stride = row_bytes(type, spec_.columns), rows = bytes / stride;
     check(bytes % stride == 0, "the source must hold whole rows");
-    check(first_row >= 0 && first_row + rows <= size_t(spec_.rows), "the rows are outside the matrix");
+    check(first_row >= 0 && first_row + rows <= size_t(spec_.rows),
+          "the rows are outside the matrix");
     constexpr int kTaskRows = 2 * kMaxLanes;
     cpu_->pool.for_each(ceil_div(rows, kTaskRows), [&](size_t task, int) {
         std::vector<float> scratch;
@@ -61,8 +62,9 @@ void Matrix::pack(int row, const uint8_t* data, DataType type, std::vector<float
         scratch.resize(spec_.columns);
         if (is_float(type)) read_floats(kernels, data, type, spec_.columns, scratch.data());
         for (int group = 0; group < input_groups(); group++) {
-            const CodedGroup values = is_float(type) ? encode_group(&scratch[group * kCodedSize])
-                                                     : read_group(kernels, data, type, group, panels_.coding);
+            const CodedGroup values = is_float(type)
+                                          ? encode_group(&scratch[group * kCodedSize])
+                                          : read_group(kernels, data, type, group, panels_.coding);
             kernels.pack_coded(panels_, channel, group, values);
         }
     } else if (is_float(type) && spec_.format != Format::f32) {

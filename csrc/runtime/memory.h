@@ -18,7 +18,8 @@ constexpr size_t kSlabBytes = 0;
 
 inline Memory map_memory(size_t bytes, bool = true) {
     constexpr std::align_val_t kAlignment{64};
-    return Memory(new (kAlignment) uint8_t[bytes](), [=](uint8_t* p) { operator delete[](p, kAlignment); });
+    return Memory(new (kAlignment) uint8_t[bytes](),
+                  [=](uint8_t* p) { operator delete[](p, kAlignment); });
 }
 #else
 constexpr size_t kSlabBytes = 512 << 20;

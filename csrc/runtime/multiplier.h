@@ -34,18 +34,34 @@ public:
         cpu_.kernels.quantize_row(matrix.panels(), input, &quantized_[first]);
     }
 
-    Product product(const Matrix& matrix, const Buffer& input, Range rows, const Buffer& output) const {
-        const QuantizedGroup* quantized = quantized_.data() + size_t(rows.first) * matrix.input_groups();
-        return {matrix.panels(), matrix.bias(), matrix.spec().activation, matrix.spec().gated,
-                rows.end - rows.first, input.row(rows.first), input.stride, quantized,
-                output.row(rows.first), output.stride};
+    Product product(const Matrix& matrix, const Buffer& input, Range rows,
+                    const Buffer& output) const {
+        const QuantizedGroup* quantized =
+            quantized_.data() + size_t(rows.first) * matrix.input_groups();
+        return {matrix.panels(),
+                matrix.bias(),
+                matrix.spec().activation,
+                matrix.spec().gated,
+                rows.end - rows.first,
+                input.row(rows.first),
+                input.stride,
+                quantized,
+                output.row(rows.first),
+                output.stride};
     }
 
     // All the products have `panels` panels.
     void multiply(const Product* products, int count, int panels) {
-        cpu_.pool.for_each(count * panels, [&](int task, int thread) {
-            uint8_t* scratch = scratch_.get() + thread * scratch_per_thread_;
-            cpu_.kernels.multiply_panel(products[task / panels], task % panels, scratch);
+        // Few rows want several panels in a task, and then each thread should get as many tasks.
+        const int threads = cpu_.pool.size(),
+                  size = products[0].rows > kStreamingRows && count == 1 ? 1 : kMaxStreams;
+        const int64_t shares = std::min(panels, ceil_div(panels, size * threads) * threads);
+        cpu_.pool.for_each(count * shares, [&](int task, int thread) {
+            const int share = task % shares;
+            const Range own = {int(share * int64_t(panels) / shares),
+                               int((share + 1) * int64_t(panels) / shares)};
+            cpu_.kernels.multiply(products[task / shares], own,
+                                  scratch_.get() + thread * scratch_per_thread_);
         });
     }
 

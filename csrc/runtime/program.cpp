@@ -52,7 +52,8 @@ void Program::check_sequence(const Sequence& sequence) const {
     check_pages(sequence.pages, 0, limits.pages);
     check_pages(sequence.window_pages, sequence.start - limits.window + 1, limits.window_pages);
     for (int token_id : sequence.token_ids) check(token_id >= 0, "a token id is negative");
-    check(!limits.states || (sequence.state_slot >= 0 && sequence.state_slot < limits.states->slots()),
+    check(!limits.states ||
+              (sequence.state_slot >= 0 && sequence.state_slot < limits.states->slots()),
           "a state slot is outside the cache");
 }
 
@@ -66,7 +67,8 @@ void Program::run(std::vector<Sequence> batch, std::vector<int> taken) {
         for (int token_id : sequence.token_ids) rows.push_back({token_id, position++, &sequence});
     }
     check(std::max(rows.size(), taken_rows.size()) <= size_t(max_rows), "the batch is too large");
-    for (int row : taken_rows) check(row >= 0 && row < limits.taken_row, "a taken row is out of range");
+    for (int row : taken_rows)
+        check(row >= 0 && row < limits.taken_row, "a taken row is out of range");
 
     for (const Sequence& sequence : sequences) {
         if (limits.states && sequence.start == 0) limits.states->clear(sequence.state_slot);

@@ -47,7 +47,8 @@ void select_largest(const float* values, int size, size_t count, float floor, To
     if (kept.size() > count) trim();
 }
 
-// Keeps the fewest likeliest candidates whose weights reach `mass`, by bisection and not by sorting.
+// Keeps the fewest likeliest candidates whose weights reach `mass`, by bisection and not by
+// sorting.
 void keep_nucleus(TokenValues& candidates, double mass) {
     Candidate *low = candidates.data(), *high = low + candidates.size();
     while (high - low > 1) {
@@ -61,7 +62,8 @@ void keep_nucleus(TokenValues& candidates, double mass) {
 }
 
 bool has_penalties(const SamplingRules& rules) {
-    return rules.frequency_penalty != 0 || rules.presence_penalty != 0 || rules.repetition_penalty != 1;
+    return rules.frequency_penalty != 0 || rules.presence_penalty != 0 ||
+           rules.repetition_penalty != 1;
 }
 
 // One thread's working memory.
@@ -82,11 +84,13 @@ private:
     int choose(const float* logits, int best, const Draw& draw) {
         const SamplingRules& rules = *draw.rules;
         const bool too_early = draw.position - rules.prompt_length < rules.min_new_tokens;
-        if (too_early || has_penalties(rules) || !rules.logit_bias.empty() || !draw.allowed.empty()) {
+        if (too_early || has_penalties(rules) || !rules.logit_bias.empty() ||
+            !draw.allowed.empty()) {
             adjusted_.assign(logits, logits + size_);
             logits = adjusted_.data();
             penalize(draw);
-            for (const auto& [token, bias] : rules.logit_bias) nudge(token, adjusted_[token] + bias);
+            for (const auto& [token, bias] : rules.logit_bias)
+                nudge(token, adjusted_[token] + bias);
             forbid(draw.allowed);
             if (too_early) bar_stopping(rules);
             best = kernels_->argmax(logits, size_);
@@ -95,9 +99,11 @@ private:
         if (rules.temperature == 0 || rules.top_k == 1) return best;
 
         const float sharpness = std::clamp(1 / rules.temperature, FLT_MIN, FLT_MAX);
-        filter(rules, kernels_->exponentiate(logits, size_, logits[best], sharpness, weights_.data()));
+        filter(rules,
+               kernels_->exponentiate(logits, size_, logits[best], sharpness, weights_.data()));
         const Candidate* first = candidates_.data();
-        double rest = uniform(rules.seed, draw.position) * sum_of(first, first + candidates_.size());
+        double rest =
+            uniform(rules.seed, draw.position) * sum_of(first, first + candidates_.size());
         for (const auto& [token, weight] : candidates_) {
             if ((rest -= weight) < 0) return token;
         }
@@ -111,7 +117,8 @@ private:
             total = sum_of(candidates_.data(), candidates_.data() + candidates_.size());
         } else {
             // All tokens below this floor together weigh too little to reach into the nucleus.
-            const float floor = std::max<float>(0.5 * (1 - rules.top_p) * total / size_, 0.5f * rules.min_p);
+            const float floor =
+                std::max<float>(0.5 * (1 - rules.top_p) * total / size_, 0.5f * rules.min_p);
             select_largest(weights_.data(), size_, size_, floor, candidates_);
         }
         if (rules.top_p < 1) keep_nucleus(candidates_, rules.top_p * total);
@@ -135,7 +142,8 @@ private:
             if (count < 0) continue;
             float logit = adjusted_[token];
             logit = logit > 0 ? logit / rules.repetition_penalty : logit * rules.repetition_penalty;
-            nudge(token, logit - count * rules.frequency_penalty - (count > 0) * rules.presence_penalty);
+            nudge(token,
+                  logit - count * rules.frequency_penalty - (count > 0) * rules.presence_penalty);
         }
     }
 
@@ -148,15 +156,18 @@ private:
 
     // Still finite, since a grammar may allow nothing else.
     void bar_stopping(const SamplingRules& rules) {
-        for (int token : rules.stop_token_ids) adjusted_[token] = std::min(adjusted_[token], -FLT_MAX);
+        for (int token : rules.stop_token_ids)
+            adjusted_[token] = std::min(adjusted_[token], -FLT_MAX);
     }
 
     void report(const float* logits, int best, const SamplingRules& rules, Drawn& drawn) {
         const float top = logits[best];
-        const float log_total = std::log(kernels_->exponentiate(logits, size_, top, 1, weights_.data()));
+        const float log_total =
+            std::log(kernels_->exponentiate(logits, size_, top, 1, weights_.data()));
         const auto logprob = [&](int token) { return logits[token] - top - log_total; };
         drawn.logprob = logprob(drawn.token_id);
-        for (int token : rules.requested_logprobs) drawn.requested.emplace_back(token, logprob(token));
+        for (int token : rules.requested_logprobs)
+            drawn.requested.emplace_back(token, logprob(token));
         if (rules.top_logprobs == 0) return;
         select_largest(logits, size_, rules.top_logprobs, -INFINITY, drawn.top);
         std::sort(drawn.top.begin(), drawn.top.end(), is_likelier);

@@ -60,9 +60,11 @@ struct BlockReader {
         set_both(f16_at(0), coding.has_offsets ? f16_at(2) : 0);
         const uint8_t* fifth_bits = block + (coding.has_offsets ? 4 : 2);
         const uint8_t* nibbles = fifth_bits + (coding.bits == 5 ? 4 : 0);
-        for (int i = 0; i < 16; i++) group.codes[i] = nibbles[i] & 15, group.codes[16 + i] = nibbles[i] >> 4;
+        for (int i = 0; i < 16; i++)
+            group.codes[i] = nibbles[i] & 15, group.codes[16 + i] = nibbles[i] >> 4;
         if (coding.bits == 4) return;
-        for (int i = 0; i < kCodedSize; i++) group.codes[i] |= (fifth_bits[i / 8] >> i % 8 & 1) << 4;
+        for (int i = 0; i < kCodedSize; i++)
+            group.codes[i] |= (fifth_bits[i / 8] >> i % 8 & 1) << 4;
     }
 
     void read_q8_0() {
@@ -83,7 +85,8 @@ struct BlockReader {
         add_bits(0, part, 1, 2);
         for (int half = 0; half < 2; half++) {
             const int i = 2 * part + half;
-            const int low = block[96 + i % 8] >> i / 8 * 4 & 15, high = block[104 + i % 4] >> i / 4 * 2 & 3;
+            const int low = block[96 + i % 8] >> i / 8 * 4 & 15,
+                      high = block[104 + i % 4] >> i / 4 * 2 & 3;
             group.scales[half] = f16_at(108) * ((high << 4 | low) - 32);
         }
     }
@@ -165,7 +168,8 @@ CodedGroup encode_group(const float* values) {
     return group;
 }
 
-void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns, float* output) {
+void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns,
+                 float* output) {
     if (is_float(type)) return kernels.widen(row, Format(type), columns, output);
     for (int index = 0; index < columns / kCodedSize; index++) {
         const CodedGroup group = read_group(kernels, row, type, index, {8, true, true});

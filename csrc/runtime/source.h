@@ -24,6 +24,7 @@ CodedGroup read_group(const Kernels& kernels, const uint8_t* row, DataType type,
 // 32 floats in the coding of Q8_0.
 CodedGroup encode_group(const float* values);
 
-void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns, float* output);
+void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns,
+                 float* output);
 
 }  // namespace treadle

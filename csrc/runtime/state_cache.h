@@ -19,7 +19,8 @@ struct StateShape {
 
 class StateCache {
 public:
-    StateCache(int slots, std::vector<StateShape> shapes) : slots_(slots), shapes_(std::move(shapes)) {
+    StateCache(int slots, std::vector<StateShape> shapes)
+        : slots_(slots), shapes_(std::move(shapes)) {
         check(slots >= 1 && slots <= 1 << 20, "the number of state slots is out of range");
         for (const StateShape& shape : shapes_) {
             for (int size : {shape.key_heads, shape.key_dim, shape.value_heads, shape.value_dim}) {
@@ -58,7 +59,9 @@ public:
     }
 
 private:
-    float* start(int slot) const { return reinterpret_cast<float*>(memory_.get()) + slot * slot_floats_; }
+    float* start(int slot) const {
+        return reinterpret_cast<float*>(memory_.get()) + slot * slot_floats_;
+    }
 
     int slots_;
     std::vector<StateShape> shapes_;

@@ -76,7 +76,8 @@ void ThreadPool::run(int tasks, const void* body, Call call) {
         wake_.notify_all();
     }
     work(0);
-    while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {}
+    while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    }
 }
 
 void ThreadPool::work(int thread) {

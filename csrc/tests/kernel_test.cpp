@@ -12,14 +12,18 @@ using namespace treadle::testing;
 static void test_rows(const CpuRef& cpu) {
     constexpr int kWidth = 38, kPairs = kWidth / 2;
     const Kernels& kernels = cpu->kernels;
-    const Floats x = random_floats(kWidth), weight = random_floats(kWidth), bias = random_floats(kWidth);
+    const Floats x = random_floats(kWidth), weight = random_floats(kWidth),
+                 bias = random_floats(kWidth);
     Floats output(kWidth);
     Doubles expected(kWidth);
     for (bool centred : {false, true}) {
         const double mean = centred ? dot(Floats(kWidth, 1).data(), x.data(), kWidth) / kWidth : 0;
-        const double spread = std::sqrt(dot(x.data(), x.data(), kWidth) / kWidth - mean * mean + 0.01);
-        for (int i = 0; i < kWidth; i++) expected[i] = (x[i] - mean) / spread * weight[i] + centred * bias[i];
-        kernels.normalize(x.data(), weight.data(), centred ? bias.data() : nullptr, 0.01f, kWidth, output.data());
+        const double spread =
+            std::sqrt(dot(x.data(), x.data(), kWidth) / kWidth - mean * mean + 0.01);
+        for (int i = 0; i < kWidth; i++)
+            expected[i] = (x[i] - mean) / spread * weight[i] + centred * bias[i];
+        kernels.normalize(x.data(), weight.data(), centred ? bias.data() : nullptr, 0.01f, kWidth,
+                          output.data());
         expect_close(output.data(), expected, 1e-6, "norm");
     }
     output = x;
@@ -61,7 +65,8 @@ static void test_sampler(const CpuRef& cpu) {
         const int token = drawn[0].token_id;
         expect(token == 700 || token == kVocabulary - 1, "the nucleus");
         expect_close(&drawn[0].logprob, {logits[token] - std::log(total)}, 1e-5, "a logprob");
-        expect(drawn[0].top[1].first == 700 && drawn[1].token_id == -1, "top tokens, and a NaN row");
+        expect(drawn[0].top[1].first == 700 && drawn[1].token_id == -1,
+               "top tokens, and a NaN row");
         second_best += token == 700;
     }
     expect(second_best > 22 && second_best < 54, "about 38 of 100 draws take the second token");
@@ -72,12 +77,13 @@ int main() {
         const auto cpu = std::make_shared<Cpu>(kernels->name, 2);
         const int failures_before = failures;
         comparisons = 0;
-        for (auto test : {test_products, test_extreme_products, test_coded_products, test_activations,
-                          test_experts, test_attention, test_delta_net, test_rows,
+        for (auto test : {test_products, test_extreme_products, test_coded_products,
+                          test_activations, test_experts, test_attention, test_delta_net, test_rows,
                           test_cache_stays_finite, test_sampler}) {
             test(cpu);
         }
-        std::printf("%s: %d of %d checks failed\n", kernels->name, failures - failures_before, comparisons);
+        std::printf("%s: %d of %d checks failed\n", kernels->name, failures - failures_before,
+                    comparisons);
     }
     return failures > 0;
 }

@@ -5,10 +5,12 @@
 
 namespace treadle::testing {
 
-inline BufferRef multiply(const CpuRef& cpu, const ops::MatrixRef& matrix, const float* input, int rows) {
+inline BufferRef multiply(const CpuRef& cpu, const ops::MatrixRef& matrix, const float* input,
+                          int rows) {
     Program program(cpu, rows);
     auto output = std::make_shared<Buffer>(rows, matrix->outputs());
-    ops::linear(program, Scope::tokens, buffer_of(input, rows, matrix->spec().columns), matrix, output);
+    ops::linear(program, Scope::tokens, buffer_of(input, rows, matrix->spec().columns), matrix,
+                output);
     program.run({tokens(rows)}, {});
     return output;
 }
@@ -22,21 +24,27 @@ inline void check_product(const CpuRef& cpu, const ops::MatrixRef& matrix, const
     const BufferRef all = multiply(cpu, matrix, input.data(), kRows);
     for (int row = 0; row < kRows; row++) {
         Doubles expected;
-        for (int i = 0; i < outputs; i++) expected.push_back(dot(&weights[i * columns], &input[row * columns], columns));
+        for (int i = 0; i < outputs; i++)
+            expected.push_back(dot(&weights[i * columns], &input[row * columns], columns));
         expect_close(all->row(row), expected, tolerance, name);
     }
     for (int rows = 1; rows <= 9; rows++) {
         const BufferRef some = multiply(cpu, matrix, &input[(kRows - rows) * columns], rows);
-        for (int row = 0; row < rows; row++) expect_same(some->row(row), all->row(kRows - rows + row), outputs, name);
+        for (int row = 0; row < rows; row++)
+            expect_same(some->row(row), all->row(kRows - rows + row), outputs, name);
     }
     Floats last(columns);
     matrix->read_row(outputs - 1, last.data());
-    expect_close(last.data(), Doubles(weights.end() - columns, weights.end()), tolerance, name + " row");
+    expect_close(last.data(), Doubles(weights.end() - columns, weights.end()), tolerance,
+                 name + " row");
 }
 
 inline void test_products(const CpuRef& cpu) {
-    const std::pair<Format, double> cases[] = {
-        {Format::f32, 1e-5}, {Format::f16, 1e-5}, {Format::bf16, 1e-5}, {Format::int8, 0.02}, {Format::int4, 0.17}};
+    const std::pair<Format, double> cases[] = {{Format::f32, 1e-5},
+                                               {Format::f16, 1e-5},
+                                               {Format::bf16, 1e-5},
+                                               {Format::int8, 0.02},
+                                               {Format::int4, 0.17}};
     for (const auto& [format, tolerance] : cases) {
         for (const auto& [outputs, columns] : {std::pair{45, 150}, {64, 128}, {33, 37}}) {
             const Floats weights = random_floats(outputs * columns);
@@ -45,7 +53,8 @@ inline void test_products(const CpuRef& cpu) {
         }
     }
     const Floats weights = random_floats(35 * 96);
-    check_product(cpu, matrix_of(cpu, weights, 35, Format::coded), weights, 0.01, "floats coded in 8 bits");
+    check_product(cpu, matrix_of(cpu, weights, 35, Format::coded), weights, 0.01,
+                  "floats coded in 8 bits");
 }
 
 // Sums in 16 bits come nearest to overflow when activations are parallel to weights, and pairs
@@ -60,8 +69,9 @@ inline void test_extreme_products(const CpuRef& cpu) {
             matrix->read_row(0, held.data());
             for (float factor : {1.f, -1.f, 1e-12f, 1e12f}) {
                 for (int i = 0; i < 64; i++) input[i] = held[i] * factor;
-                expect_close(multiply(cpu, matrix, input.data(), 1)->row(0), {dot(held.data(), input.data(), 64)},
-                             0.03, "parallel vectors of period " + std::to_string(period));
+                expect_close(multiply(cpu, matrix, input.data(), 1)->row(0),
+                             {dot(held.data(), input.data(), 64)}, 0.03,
+                             "parallel vectors of period " + std::to_string(period));
             }
         }
         const ops::MatrixRef matrix = matrix_of(cpu, random_floats(70), 1, format);
@@ -76,36 +86,48 @@ inline void test_extreme_products(const CpuRef& cpu) {
 inline void test_coded_products(const CpuRef& cpu) {
     constexpr int kOutputs = 36, kColumns = 256;
     using T = DataType;
-    const std::vector<T> cases[] = {{T::q4_0}, {T::q4_1}, {T::q5_0}, {T::q5_1}, {T::q8_0}, {T::q2_k}, {T::q3_k},
-                                    {T::q4_k}, {T::q5_k}, {T::q6_k}, {T::q4_k, T::q6_k}, {T::q4_0, T::q8_0}};
+    const std::vector<T> cases[] = {{T::q4_0}, {T::q4_1}, {T::q5_0},          {T::q5_1},
+                                    {T::q8_0}, {T::q2_k}, {T::q3_k},          {T::q4_k},
+                                    {T::q5_k}, {T::q6_k}, {T::q4_k, T::q6_k}, {T::q4_0, T::q8_0}};
     for (const std::vector<T>& types : cases) {
         Arena arena;
-        auto matrix = std::make_shared<Matrix>(cpu, arena, MatrixSpec{kOutputs, kColumns, Format::coded, types, Activation::none, false});
+        auto matrix = std::make_shared<Matrix>(
+            cpu, arena,
+            MatrixSpec{kOutputs, kColumns, Format::coded, types, Activation::none, false});
         Floats weights(kOutputs * kColumns);
         for (int row = 0; row < kOutputs; row++) {
             const T type = types[row % types.size()];
             std::vector<uint8_t> blocks(row_bytes(type, kColumns));
-            for (size_t i = 0; i < blocks.size(); i++) blocks[i] = i % 2 ? (generator() & 0x83) | 0x20 : generator();
+            for (size_t i = 0; i < blocks.size(); i++)
+                blocks[i] = i % 2 ? (generator() & 0x83) | 0x20 : generator();
             read_floats(cpu->kernels, blocks.data(), type, kColumns, &weights[row * kColumns]);
             matrix->fill(row, blocks.data(), blocks.size(), type);
         }
-        check_product(cpu, matrix, weights, 2e-3, "coded product of type " + std::to_string(int(types[0])));
+        check_product(cpu, matrix, weights, 2e-3,
+                      "coded product of type " + std::to_string(int(types[0])));
     }
 }
 
 inline void test_activations(const CpuRef& cpu) {
     constexpr int kOutputs = 21, kColumns = 40;
-    const Floats weights = random_floats(2 * kOutputs * kColumns), bias = random_floats(2 * kOutputs);
+    const Floats weights = random_floats(2 * kOutputs * kColumns),
+                 bias = random_floats(2 * kOutputs);
     const Floats input = random_floats(kColumns, 1.f / 32);
-    const auto plain = [&](int i) { return dot(&weights[i * kColumns], input.data(), kColumns) + bias[i]; };
-    const auto gelu = [](double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); };
+    const auto plain = [&](int i) {
+        return dot(&weights[i * kColumns], input.data(), kColumns) + bias[i];
+    };
+    const auto gelu = [](double x) {
+        return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    };
     for (bool gated : {false, true}) {
-        const ops::MatrixRef matrix = matrix_of(cpu, weights, 2 * kOutputs, Format::bf16,
-                                                gated ? Activation::silu : Activation::gelu_tanh, gated);
+        const ops::MatrixRef matrix =
+            matrix_of(cpu, weights, 2 * kOutputs, Format::bf16,
+                      gated ? Activation::silu : Activation::gelu_tanh, gated);
         matrix->set_bias(bias);
         Doubles expected;
         for (int i = 0; i < matrix->outputs(); i++) {
-            expected.push_back(gated ? plain(i) * sigmoid(plain(i)) * plain(kOutputs + i) : gelu(plain(i)));
+            expected.push_back(gated ? plain(i) * sigmoid(plain(i)) * plain(kOutputs + i)
+                                     : gelu(plain(i)));
         }
         expect_close(multiply(cpu, matrix, input.data(), 1)->row(0), expected, 1e-5, "activation");
     }
@@ -120,8 +142,10 @@ inline void test_experts(const CpuRef& cpu) {
         ops::MoeSpec spec = {{}, {}, 2, true, {}};
         std::vector<Floats> ups, downs;
         for (int i = 0; i < kExperts; i++) {
-            ups.push_back(random_floats(2 * kInner * kWidth)), downs.push_back(random_floats(kWidth * kInner));
-            spec.gate_ups.push_back(matrix_of(cpu, ups[i], 2 * kInner, format, Activation::silu, true));
+            ups.push_back(random_floats(2 * kInner * kWidth)),
+                downs.push_back(random_floats(kWidth * kInner));
+            spec.gate_ups.push_back(
+                matrix_of(cpu, ups[i], 2 * kInner, format, Activation::silu, true));
             spec.downs.push_back(matrix_of(cpu, downs[i], kWidth, format));
         }
         const auto run = [&](int first, int rows) {
@@ -142,10 +166,12 @@ inline void test_experts(const CpuRef& cpu) {
                 const int expert = order[rank];
                 for (int i = 0; i < kInner; i++) {
                     const double gate = dot(&ups[expert][i * kWidth], x, kWidth);
-                    hidden[i] = gate * sigmoid(gate) * dot(&ups[expert][(kInner + i) * kWidth], x, kWidth);
+                    hidden[i] =
+                        gate * sigmoid(gate) * dot(&ups[expert][(kInner + i) * kWidth], x, kWidth);
                 }
                 const double share = sigmoid(own[expert] - own[order[1 - rank]]);
-                for (int i = 0; i < kWidth; i++) expected[i] += share * dot(hidden.data(), &downs[expert][i * kInner], kInner);
+                for (int i = 0; i < kWidth; i++)
+                    expected[i] += share * dot(hidden.data(), &downs[expert][i * kInner], kInner);
             }
             expect_close(all->row(row), expected, tolerance, "experts");
             expect_same(run(row, 1)->row(0), all->row(row), kWidth, "experts alone");

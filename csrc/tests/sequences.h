@@ -6,15 +6,18 @@
 namespace treadle::testing {
 
 // Runs `input` through a recorded op, `chunk` tokens at a time.
-inline Floats run_in_chunks(Program& program, const Floats& input, const Buffer& in, const Buffer& out,
-                            int chunk, const std::function<Sequence(int count, int start)>& sequence_at) {
+inline Floats run_in_chunks(Program& program, const Floats& input, const Buffer& in,
+                            const Buffer& out, int chunk,
+                            const std::function<Sequence(int count, int start)>& sequence_at) {
     const int total = input.size() / in.width;
     Floats results;
     for (int start = 0; start < total; start += chunk) {
         const int count = std::min(chunk, total - start);
-        for (int row = 0; row < count; row++) std::copy_n(&input[(start + row) * in.width], in.width, in.row(row));
+        for (int row = 0; row < count; row++)
+            std::copy_n(&input[(start + row) * in.width], in.width, in.row(row));
         program.run({sequence_at(count, start)}, {});
-        for (int row = 0; row < count; row++) results.insert(results.end(), out.row(row), out.row(row) + out.width);
+        for (int row = 0; row < count; row++)
+            results.insert(results.end(), out.row(row), out.row(row) + out.width);
     }
     return results;
 }
@@ -25,12 +28,15 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
     const Floats input = random_floats(kTokens * width);
     const float scale = 1 / std::sqrt(dim);
     auto cache = std::make_shared<KvCache>(kPages, std::vector{std::pair{kv_heads, dim}});
-    auto in = std::make_shared<Buffer>(kTokens, width), out = std::make_shared<Buffer>(kTokens, heads * dim);
+    auto in = std::make_shared<Buffer>(kTokens, width),
+         out = std::make_shared<Buffer>(kTokens, heads * dim);
     Program program(cpu, kTokens);
-    ops::attention(program, in, nullptr, {cache, 0, window, true, heads, scale, {}, {}, {}, false}, out);
+    ops::attention(program, in, nullptr, {cache, 0, window, true, heads, scale, {}, {}, {}, false},
+                   out);
     const auto sequence_at = [&](int count, int start) {
         std::vector<int> pages;
-        for (int i = 0; i < 18; i++) pages.push_back(window && (i + 1) * kPageSize <= start - window + 1 ? -1 : i * 7 % 18);
+        for (int i = 0; i < 18; i++)
+            pages.push_back(window && (i + 1) * kPageSize <= start - window + 1 ? -1 : i * 7 % 18);
         return tokens(count, start, pages);
     };
     const Floats whole = run_in_chunks(program, input, *in, *out, kTokens, sequence_at);
@@ -40,9 +46,11 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
             const int key_at = (heads + head / (heads / kv_heads)) * dim;
             Doubles expected(dim);
             double total = 0;
-            for (int other = window ? std::max(token - window + 1, 0) : 0; other <= token; other++) {
+            for (int other = window ? std::max(token - window + 1, 0) : 0; other <= token;
+                 other++) {
                 const float* key = &input[other * width + key_at];
-                const double weight = std::exp(scale * dot(&input[token * width + head * dim], key, dim));
+                const double weight =
+                    std::exp(scale * dot(&input[token * width + head * dim], key, dim));
                 for (int d = 0; d < dim; d++) expected[d] += weight * key[kv_heads * dim + d];
                 total += weight;
             }
@@ -58,10 +66,12 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
     // Two requests that share all pages but their last.
     std::vector<Sequence> twins(2, sequence_at(3, kTokens - 3));
     twins[1].pages[17] = twins[1].window_pages[17] = kPages - 1;
-    for (int row = 0; row < 6; row++) std::copy_n(&input[(kTokens - 3 + row % 3) * width], width, in->row(row));
+    for (int row = 0; row < 6; row++)
+        std::copy_n(&input[(kTokens - 3 + row % 3) * width], width, in->row(row));
     program.run(twins, {});
     for (int row = 0; row < 6; row++) {
-        expect_same(out->row(row), &whole[(kTokens - 3 + row % 3) * out->width], out->width, "a shared prefix");
+        expect_same(out->row(row), &whole[(kTokens - 3 + row % 3) * out->width], out->width,
+                    "a shared prefix");
     }
 }
 
@@ -77,8 +87,10 @@ inline void test_delta_net(const CpuRef& cpu) {
     constexpr int kMixed = 2 * kKey + kHeads * kValue, kWidth = kMixed + kHeads * (kValue + 2);
     const Floats input = random_floats(kTokens * kWidth), conv = random_floats(kTaps * kMixed);
     const Floats rate = {-0.1f, -0.9f}, bias = {0.3f, -1};
-    auto cache = std::make_shared<StateCache>(2, std::vector{StateShape{1, kKey, kHeads, kValue, kTaps}});
-    auto in = std::make_shared<Buffer>(kTokens, kWidth), out = std::make_shared<Buffer>(kTokens, kHeads * kValue);
+    auto cache =
+        std::make_shared<StateCache>(2, std::vector{StateShape{1, kKey, kHeads, kValue, kTaps}});
+    auto in = std::make_shared<Buffer>(kTokens, kWidth),
+         out = std::make_shared<Buffer>(kTokens, kHeads * kValue);
     Program program(cpu, kTokens);
     ops::delta_net(program, in, {cache, 0, conv, rate, bias, {Floats(kValue, 1), 1e-6f, {}}}, out);
     const auto sequence_at = [](int count, int start) { return tokens(count, start, {}, 1); };
@@ -90,21 +102,26 @@ inline void test_delta_net(const CpuRef& cpu) {
         Floats mixed(kMixed);
         for (int i = 0; i < kMixed; i++) {
             double sum = 0;
-            for (int back = 0; back < kTaps && back <= token; back++) sum += conv[(kTaps - 1 - back) * kMixed + i] * x[i - back * kWidth];
+            for (int back = 0; back < kTaps && back <= token; back++)
+                sum += conv[(kTaps - 1 - back) * kMixed + i] * x[i - back * kWidth];
             mixed[i] = sum * sigmoid(sum);
         }
         const float *q = &mixed[0], *k = &mixed[kKey];
-        const double q_length = std::sqrt((dot(q, q, kKey) + 1e-6) * kKey), k_length = std::sqrt(dot(k, k, kKey) + 1e-6);
+        const double q_length = std::sqrt((dot(q, q, kKey) + 1e-6) * kKey),
+                     k_length = std::sqrt(dot(k, k, kKey) + 1e-6);
         for (int head = 0; head < kHeads; head++) {
             const float* rates = x + kMixed + kHeads * kValue + head;
-            const double decay = std::exp(rate[head] * std::log1p(std::exp(rates[kHeads] + bias[head])));
+            const double decay =
+                std::exp(rate[head] * std::log1p(std::exp(rates[kHeads] + bias[head])));
             Doubles expected;
             double squares = 0;
             for (int j = 0; j < kValue; j++) {
                 double* column = state[head][j];
                 const double recalled = decay * dot(column, k, kKey) / k_length;
-                const double change = (mixed[2 * kKey + head * kValue + j] - recalled) * sigmoid(rates[0]);
-                for (int i = 0; i < kKey; i++) column[i] = column[i] * decay + k[i] / k_length * change;
+                const double change =
+                    (mixed[2 * kKey + head * kValue + j] - recalled) * sigmoid(rates[0]);
+                for (int i = 0; i < kKey; i++)
+                    column[i] = column[i] * decay + k[i] / k_length * change;
                 expected.push_back(dot(column, q, kKey) / q_length);
                 squares += expected[j] * expected[j];
             }

@@ -16,7 +16,8 @@
 static inline simde__m512 _mm512_cvtph_ps(simde__m256i x) {
     simde__m128i halves[2];
     __builtin_memcpy(halves, &x, sizeof x);
-    const simde__m256 floats[2] = {simde_mm256_cvtph_ps(halves[0]), simde_mm256_cvtph_ps(halves[1])};
+    const simde__m256 floats[2] = {simde_mm256_cvtph_ps(halves[0]),
+                                   simde_mm256_cvtph_ps(halves[1])};
     simde__m512 result;
     __builtin_memcpy(&result, floats, sizeof result);
     return result;
@@ -25,7 +26,8 @@ static inline simde__m512 _mm512_cvtph_ps(simde__m256i x) {
 static inline simde__m256i _mm512_cvtps_ph(simde__m512 x, int) {
     simde__m256 floats[2];
     __builtin_memcpy(floats, &x, sizeof x);
-    const simde__m128i halves[2] = {simde_mm256_cvtps_ph(floats[0], 0), simde_mm256_cvtps_ph(floats[1], 0)};
+    const simde__m128i halves[2] = {simde_mm256_cvtps_ph(floats[0], 0),
+                                    simde_mm256_cvtps_ph(floats[1], 0)};
     simde__m256i result;
     __builtin_memcpy(&result, halves, sizeof result);
     return result;

@@ -24,12 +24,14 @@ inline void expect(bool condition, const std::string& what) {
 }
 
 // The error's length may be this share of the expected vector's.
-inline void expect_close(const float* actual, const Doubles& expected, double share, const std::string& what) {
+inline void expect_close(const float* actual, const Doubles& expected, double share,
+                         const std::string& what) {
     double error = 0, size = 0;
     for (size_t i = 0; i < expected.size(); i++) {
         error += std::pow(actual[i] - expected[i], 2), size += std::pow(expected[i], 2);
     }
-    expect(error <= share * share * size, what + ": off by " + std::to_string(std::sqrt(error / size)));
+    expect(error <= share * share * size,
+           what + ": off by " + std::to_string(std::sqrt(error / size)));
 }
 
 inline void expect_same(const float* a, const float* b, int count, const std::string& what) {
@@ -55,7 +57,8 @@ inline std::vector<uint16_t> narrow(const Floats& values, Format format) {
     for (float value : values) {
         uint32_t bits;
         std::memcpy(&bits, &value, sizeof bits);
-        const uint32_t f16 = (bits >> 16 & 0x8000) | (value == 0 ? 0 : ((bits & 0x7fffffff) >> 13) - (112 << 10));
+        const uint32_t f16 =
+            (bits >> 16 & 0x8000) | (value == 0 ? 0 : ((bits & 0x7fffffff) >> 13) - (112 << 10));
         narrowed.push_back(format == Format::f16 ? f16 : bits >> 16);
     }
     return narrowed;
@@ -64,11 +67,13 @@ inline std::vector<uint16_t> narrow(const Floats& values, Format format) {
 inline ops::MatrixRef matrix_of(const CpuRef& cpu, const Floats& values, int rows, Format format,
                                 Activation activation = Activation::none, bool gated = false) {
     Arena arena;
-    const MatrixSpec spec = {rows, int(values.size()) / rows, format, {DataType::q8_0}, activation, gated};
+    const MatrixSpec spec = {rows, int(values.size()) / rows, format, {DataType::q8_0}, activation,
+                             gated};
     auto matrix = std::make_shared<Matrix>(cpu, arena, spec);
     const std::vector<uint16_t> narrowed = narrow(values, format);
     if (format == Format::f32) {
-        matrix->fill(0, reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4, DataType::f32);
+        matrix->fill(0, reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4,
+                     DataType::f32);
     } else {
         const DataType type = format == Format::f16 ? DataType::f16 : DataType::bf16;
         matrix->fill(0, reinterpret_cast<const uint8_t*>(narrowed.data()), values.size() * 2, type);

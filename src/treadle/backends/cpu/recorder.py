@@ -79,12 +79,12 @@ class Recorder:
             cache.kind != "shared",
             attention.query_heads,
             attention.scale,
-            attention.query_norm and _native_norm(attention.query_norm),
-            attention.key_norm and _native_norm(attention.key_norm),
-            attention.value_norm and _native_norm(attention.value_norm),
+            _native_norm(attention.query_norm) if attention.query_norm else None,
+            _native_norm(attention.key_norm) if attention.key_norm else None,
+            _native_norm(attention.value_norm) if attention.value_norm else None,
             attention.gated,
         )
-        angles = attention.rope and self._angles_of(attention.rope).buffer
+        angles = self._angles_of(attention.rope).buffer if attention.rope else None
         output = self._new_slot(attention.query_heads * cache.head_dim)
         self.program.attention(x.buffer, angles, spec, output.buffer)
         return output

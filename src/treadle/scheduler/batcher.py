@@ -112,9 +112,8 @@ class Batcher:
         first, shortest = self._queue.first(), self._queue.shortest()
         if self._has_budget(first, backlog) and self._fits(first):
             return first
-        much_shorter = 2 * self._cache.uncached_tokens(shortest) < self._cache.uncached_tokens(
-            first
-        )
+        uncached = self._cache.uncached_tokens
+        much_shorter = 2 * uncached(shortest) < uncached(first)
         return shortest if much_shorter and self._has_budget(shortest, backlog) else None
 
     def _has_budget(self, sequence: Sequence, backlog: int) -> bool:

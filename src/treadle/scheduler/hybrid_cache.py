@@ -89,7 +89,8 @@ class HybridCache(RadixCache):
         chunk.window_pages, chunk.state_slot = sequence.window_pages, sequence.state_slot
         if sequence.has_jumped:
             sequence.has_jumped = False
-            self._keep(sequence.node)
+            self.windows.keep(sequence.node)
+            self.states.keep(sequence.node)
             chunk.restore_from, sequence.restore_from = sequence.restore_from, -1
         if chunk.end % PAGE_SIZE == 0 and self._saves_states and self.states.available:
             chunk.save_to = self.states.take()
@@ -149,10 +150,6 @@ class HybridCache(RadixCache):
     def _first_window_end(self, sequence: Sequence, node: Node) -> int:
         """The page up to which it gets window pages at the start: enough to go on page by page."""
         return min(pages_for(len(sequence.token_ids)), max(node.depth, self.windows.span) + 1)
-
-    def _keep(self, node: Node) -> None:
-        self.windows.keep(node)
-        self.states.keep(node)
 
     def _attach_state(self, sequence: Sequence, slot: int) -> None:
         node, last = sequence.node, sequence.last_saved

@@ -2,12 +2,17 @@
 
 import time
 
+from treadle.errors import RequestError
 from treadle.ipc import Sender
 from treadle.messages import ControlReply, Finish, Opened, Output, StepOutput, TokenizedRequest
 from treadle.scheduler.sequence import Sequence
 
 MAX_HELD_TOKENS = 256  # of output that nobody is waiting for
 _PROMPT_TAIL = 8
+
+
+def failure_of(error: RequestError) -> Finish:
+    return Finish("abort", message=error.message, status=error.status)
 
 
 class Outbox:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from treadle.config.model_config import PAGE_SIZE
+from treadle.messages import TokenizedRequest
 from treadle.runner.interface import Chunk
 from treadle.scheduler.page_pool import PagePool
 from treadle.scheduler.sequence import Sequence
@@ -11,6 +12,14 @@ from treadle.scheduler.sequence import Sequence
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def prefix_hashes(request: TokenizedRequest, length: int) -> list[int]:
+    """Item `n` stands for the first `n` pages of the prompt, for all within `length` tokens."""
+    hashes = [hash(request.cache_salt)]
+    for end in range(PAGE_SIZE, length + 1, PAGE_SIZE):
+        hashes.append(hash((hashes[-1], *request.input_ids[end - PAGE_SIZE : end])))
+    return hashes
 
 
 class Node:

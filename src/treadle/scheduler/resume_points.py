@@ -3,6 +3,7 @@
 from collections import Counter
 
 from treadle.config.model_config import PAGE_SIZE
+from treadle.scheduler.radix_cache import prefix_hashes
 from treadle.scheduler.sequence import Sequence
 
 MIN_GAIN = 2  # pages; a guess closer than this to the one before it is not worth a step
@@ -19,11 +20,8 @@ class ResumePoints:
         self._demand: Counter[int] = Counter()
 
     def add(self, sequence: Sequence) -> None:
-        tokens, prefixes = sequence.token_ids, [hash(sequence.request.cache_salt)]
-        for end in range(PAGE_SIZE, sequence.prompt_length, PAGE_SIZE):
-            prefixes.append(hash((prefixes[-1], *tokens[end - PAGE_SIZE : end])))
-        self._prefixes[sequence] = prefixes
-        self._demand.update(prefixes)
+        self._prefixes[sequence] = prefix_hashes(sequence.request, sequence.prompt_length - 1)
+        self._demand.update(self._prefixes[sequence])
         self._points[sequence] = set()
 
     def remove(self, sequence: Sequence) -> None:

@@ -16,7 +16,6 @@ from treadle.messages import (
     Cancel,
     ControlCall,
     ControlReply,
-    Finish,
     FlushCache,
     Load,
     Message,
@@ -28,7 +27,7 @@ from treadle.messages import (
     UpdateWeights,
 )
 from treadle.scheduler.limits import check_queue_room
-from treadle.scheduler.outbox import Outbox
+from treadle.scheduler.outbox import Outbox, failure_of
 from treadle.scheduler.routing import Routing
 
 _SUMMED = (
@@ -84,7 +83,7 @@ class Router:
             self._check_room(len(requests))
         except RequestError as error:
             for request in requests:
-                self._outbox.open(request, Finish("abort", None, error.message, error.status))
+                self._outbox.open(request, failure_of(error))
             self._outbox.flush()
             return
         shares: dict[int, list[TokenizedRequest]] = {}

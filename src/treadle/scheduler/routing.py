@@ -5,6 +5,7 @@ from collections import OrderedDict
 from treadle.config.model_config import PAGE_SIZE
 from treadle.config.server_args import ServerArgs
 from treadle.messages import ReplicaState, TokenizedRequest
+from treadle.scheduler.radix_cache import prefix_hashes
 
 # A replica's cost is (its open requests + _BASE) * (1 + _MISS * the uncached share of the prompt).
 # So a full hit outweighs 4 open requests beside an idle replica, and half as many again under load.
@@ -66,7 +67,7 @@ class Routing:
         """Choose a replica, and count the request as sent to it."""
         chosen = self._by_last_use[0]
         if not self._takes_turns:
-            pages = _page_hashes(request)
+            pages = prefix_hashes(request, len(request.input_ids))[1:]
             # No prefix is worth waiting for while another replica could start the request.
             with_room = [i for i in self._by_last_use if self.replicas[i].free_slots]
             chosen = min(with_room or self._by_last_use, key=lambda i: self.replicas[i].cost(pages))
@@ -75,11 +76,3 @@ class Routing:
         self._by_last_use.remove(chosen)
         self._by_last_use.append(chosen)
         return chosen
-
-
-def _page_hashes(request: TokenizedRequest) -> list[int]:
-    """One for each whole page of the prompt, which stands for all that is before it too."""
-    ids, hashes = request.input_ids, [hash(request.cache_salt)]
-    for end in range(PAGE_SIZE, len(ids) + 1, PAGE_SIZE):
-        hashes.append(hash((hashes[-1], *ids[end - PAGE_SIZE : end])))
-    return hashes[1:]

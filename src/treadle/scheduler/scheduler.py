@@ -31,7 +31,7 @@ from treadle.runner.updates import update_together
 from treadle.scheduler.batcher import Batcher, Step
 from treadle.scheduler.hybrid_cache import make_cache
 from treadle.scheduler.limits import Limits, check_queue_room
-from treadle.scheduler.outbox import Outbox
+from treadle.scheduler.outbox import Outbox, failure_of
 from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.stats import Stats
@@ -223,7 +223,7 @@ class Scheduler:
                 self.check_request(request)
         except RequestError as error:
             for request in requests:
-                self._outbox.open(request, _failure(error))
+                self._outbox.open(request, failure_of(error))
             return
         for request in requests:
             self._accept(request)
@@ -255,7 +255,7 @@ class Scheduler:
         try:
             self._runner.add(request)
         except RequestError as error:
-            self._finish(sequence, _failure(error))
+            self._finish(sequence, failure_of(error))
         else:
             self._enqueue_if_ready(sequence)
 
@@ -264,7 +264,7 @@ class Scheduler:
             if self._runner.is_ready(sequence.request):
                 self._batcher.enqueue(self._compiling.pop(sequence.request.key))
         except RequestError as error:
-            self._finish(sequence, _failure(error))
+            self._finish(sequence, failure_of(error))
 
     def _abort(self, rid: str | None, reason: str) -> None:
         for sequence in list(self._open.values()):
@@ -335,10 +335,6 @@ class Scheduler:
                 message=failure or "",
             )
         )
-
-
-def _failure(error: RequestError) -> Finish:
-    return Finish("abort", message=error.message, status=error.status)
 
 
 def _load_runner(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> Runner:

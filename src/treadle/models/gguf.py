@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from treadle.backends.interface import BLOCKS, FloatType, StoredTensor, row_bytes
+from treadle.backends.interface import BLOCKS, StoredTensor, row_bytes
 from treadle.config.gguf.folder import TENSORS
 from treadle.config.model_files import read_json
 from treadle.errors import ModelError
-from treadle.models.tensors import FileTensor, Slices, row_batches, widened
+from treadle.models.tensors import FileTensor, Slices, View, row_batches, widened
 
 _ROTATED = ("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias")
 
@@ -43,47 +43,37 @@ class GgufCheckpoint:
 
 class _GgufTensor(FileTensor):
     def to_float32(self) -> StoredTensor:
-        return widened(self) if BLOCKS[self.dtype][0] == 1 else _Dequantized(self)
+        return widened(self) if BLOCKS[self.dtype][0] == 1 else _Dequantized(self, dtype="f32")
 
 
-class _Dequantized:
-    def __init__(self, blocks: StoredTensor) -> None:
-        self._blocks = blocks
-        self.dtype: FloatType = "f32"
-        self.shape = blocks.shape
-
+class _Dequantized(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
         from gguf.constants import GGMLQuantizationType
         from gguf.quants import dequantize
 
-        kind = GGMLQuantizationType[self._blocks.dtype.upper()]
+        kind = GGMLQuantizationType[self.base.dtype.upper()]
         for rows in row_batches(self, start, stop):
-            for first, data in self._blocks.slices(rows.start, rows.stop):
-                blocks = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self._blocks))
+            for first, data in self.base.slices(rows.start, rows.stop):
+                blocks = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
                 yield first, dequantize(blocks, kind).data.cast("B")
 
-    def to_float32(self) -> StoredTensor:
-        return self
 
-
-class _Unpaired:
+class _Unpaired(View):
     """llama.cpp stores a head's rows `i` and `i + width / 2`, which turn together, side by side."""
 
     def __init__(self, base: StoredTensor, width: int) -> None:
-        self._base = base
+        super().__init__(base)
         self._width = width
-        self.dtype = base.dtype
-        self.shape = base.shape
 
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         size, width = row_bytes(self), self._width
         for rows in row_batches(self, start, stop):
             first, last = rows.start // width * width, -(-rows.stop // width) * width
-            heads = memoryview(b"".join(bytes(data) for _, data in self._base.slices(first, last)))
+            heads = memoryview(b"".join(bytes(data) for _, data in self.base.slices(first, last)))
             places = (divmod(row - first, width) for row in rows)
             starts = ((head * width + 2 * i % width + 2 * i // width) * size for head, i in places)
             yield rows.start, memoryview(b"".join(heads[at : at + size] for at in starts))
 
     def to_float32(self) -> StoredTensor:
-        return _Unpaired(self._base.to_float32(), self._width)
+        return _Unpaired(self.base.to_float32(), self._width)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import struct
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,18 +47,22 @@ class FileTensor:
         return widened(self)
 
 
-class _View:
-    def __init__(self, base: StoredTensor, *shape: int) -> None:
+class View(ABC):
+    """Another tensor's values, picked or converted as they are read. By default, of its shape."""
+
+    def __init__(self, base: StoredTensor, *shape: int, dtype: FloatType | None = None) -> None:
         self.base = base
-        self.dtype = base.dtype
-        self.shape = shape
+        self.dtype = dtype or base.dtype
+        self.shape = shape or base.shape
+
+    @abstractmethod
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices: ...
+
+    def to_float32(self) -> StoredTensor:
+        return widened(self)
 
 
-class _Widened(_View):
-    def __init__(self, base: StoredTensor) -> None:
-        super().__init__(base, *base.shape)
-        self.dtype = "f32"
-
+class _Widened(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
@@ -67,11 +72,8 @@ class _Widened(_View):
             else:
                 yield first, (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).data.cast("B")
 
-    def to_float32(self) -> StoredTensor:
-        return self
 
-
-class _Rows(_View):
+class _Rows(View):
     def __init__(self, base: StoredTensor, ranges: Sequence[range]) -> None:
         super().__init__(base, sum(map(len, ranges)), *base.shape[1:])
         self._ranges = ranges
@@ -88,7 +90,7 @@ class _Rows(_View):
         return _Rows(self.base.to_float32(), self._ranges)
 
 
-class _Columns(_View):
+class _Columns(View):
     def __init__(self, base: StoredTensor, columns: range) -> None:
         super().__init__(base, base.shape[0], len(columns))
         self._columns = columns
@@ -104,11 +106,11 @@ class _Columns(_View):
 
     def to_float32(self) -> StoredTensor:
         if self.dtype in ("f16", "bf16"):
-            return _Widened(self)
+            return widened(self)
         return _Columns(self.base.to_float32(), self._columns)
 
 
-class _Transposed(_View):
+class _Transposed(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
@@ -120,11 +122,8 @@ class _Transposed(_View):
                 result[:, first : first + len(stored)] = stored[:, rows.start : rows.stop].T
             yield rows.start, result.data.cast("B")
 
-    def to_float32(self) -> StoredTensor:
-        return widened(self)
 
-
-class _Item(_View):
+class _Item(View):
     def __init__(self, base: StoredTensor, index: int) -> None:
         super().__init__(base, *base.shape[1:])
         self._index = index
@@ -141,7 +140,7 @@ class _Item(_View):
 
 def widened(tensor: StoredTensor) -> StoredTensor:
     """A tensor of any float type as f32."""
-    return tensor if tensor.dtype == "f32" else _Widened(tensor)
+    return tensor if tensor.dtype == "f32" else _Widened(tensor, dtype="f32")
 
 
 def take_rows(tensor: StoredTensor, *ranges: range) -> StoredTensor:

@@ -197,3 +197,10 @@ def test_random_weights_need_only_the_config(tiny_family, tmp_path, family):
     assert np.isfinite(found).all() and found.std(axis=0).min() > 0.01
     real = load(tiny_family(family)[0])
     assert runner.describe()["weight_bytes"] == real.describe()["weight_bytes"]
+
+
+@pytest.mark.parametrize(("named", "expected"), [([9, 7], (9, 7)), (None, (2,))])
+def test_the_familys_eos_counts_only_if_no_file_names_one(copy_of, named, expected):
+    folder = copy_of("llama", eos_token_id=None)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": named}))
+    assert load_model_config(folder).eos_token_ids == expected

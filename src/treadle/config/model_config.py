@@ -173,7 +173,8 @@ def load_model_config(folder: Path) -> ModelConfig:
     rope = {layer_type: _rope_settings(raw, layer_type) for layer_type in (FULL, SLIDING)}
     max_context_length = _max_context_length(raw, Settings(rope[FULL]))
     layers = read_layers(raw, max_context_length)
-    eos_ids = [id_ for source in (generation, stored, raw) for id_ in _eos_token_ids(source)]
+    files = (generation, stored, raw.table("text_config"))
+    eos_ids = [id_ for source in files for id_ in _eos_token_ids(source)] or _eos_token_ids(raw)
     return ModelConfig(
         architecture=raw["architecture"],
         model_type=raw["model_type"],

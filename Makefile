@@ -10,7 +10,7 @@ serve: .venv-serve/installed
 	@.venv-serve/bin/treadle serve $(MODEL) $(ARGS)
 
 test: lint
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/treadle-peers")
     parser.add_argument("--rounds", type=int, default=1, help="times to go round the engines")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--starts", type=int, default=5, help="launches timed, of the first case")
     parser.add_argument("--kl-chunks", type=int, default=4, help="of 512 tokens; 0 skips KL")
     parser.add_argument("--openvino-group", type=int, default=32, help="0: fp32 activations")
     parser.add_argument("--json", type=Path, help="write every measurement here")
@@ -69,7 +70,6 @@ def run_case(args: argparse.Namespace, case: str, machine: Machine) -> list[Row]
                     for _ in range(SHORT_REPEATS if workload.requests == 1 else 1):
                         run = {"engine": name, "workload": workload.name}
                         runs.append(run | engine.run(workload, source))
-                        runs[-1] |= {"startup_seconds": engine.startup_seconds}
                         runs[-1] |= {"peak_megabytes": engine.peak_megabytes()}
     config, rows = load_model_config(fetch_metadata(model)), []
     for workload in (WORKLOADS[each] for each in args.workloads):
@@ -100,9 +100,22 @@ def print_case(rows: list[Row]) -> None:
         rates = "".join(f"{rate:>11.2f}" for rate in row["rates"].values())
         print(f"{row['workload']:12}{rates}{row['ratio']:>10.2f}x{row['share_of_ceiling']:>11.0%}")
     runs = [run for row in rows for run in row["runs"]]
-    for label, key in (("start-up, s", "startup_seconds"), ("peak MB", "peak_megabytes")):
-        worst = (max(run[key] for run in runs if run["engine"] == name) for name in ENGINES)
-        print(f"{label:12}" + "".join(f"{value:>11.2f}" for value in worst), flush=True)
+    peaks = (max(run["peak_megabytes"] for run in runs if run["engine"] == n) for n in ENGINES)
+    print(f"{'peak MB':12}" + "".join(f"{peak:>11}" for peak in peaks), flush=True)
+
+
+def print_startup(args: argparse.Namespace, case: str) -> None:
+    size, precision = case.split(":")
+    starts = {
+        name: start for name, start, _ in reversed([*launches(args, MODELS[size], precision)])
+    }
+    samples = {name: [] for name in ENGINES}
+    for name in ENGINES * args.starts:
+        with starts[name]() as engine:
+            samples[name].append((engine.startup_seconds, engine.peak_megabytes()))
+    for name, each in samples.items():
+        seconds, megabytes = map(statistics.median, zip(*each, strict=True))
+        print(f"{case} on {name}: first token after {seconds:.2f} s, peak {megabytes:.0f} MB")
 
 
 def print_quality(args: argparse.Namespace) -> None:
@@ -132,6 +145,8 @@ def main() -> None:
         print_case(case_rows)
         if args.json:
             args.json.write_text(json.dumps({"machine": vars(machine), "rows": rows}, indent=1))
+    if args.starts:
+        print_startup(args, args.cases[0])
     if args.chart:
         write_chart(rows, args.chart)
     if args.kl_chunks:

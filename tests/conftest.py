@@ -1,6 +1,8 @@
 """Models and servers that the whole session shares. Leave a shared server as you found it."""
 
+import logging
 import os
+import signal
 
 import pytest
 
@@ -9,6 +11,15 @@ from tests.servers import REAL_MODEL, serve
 # The suite is the same on any machine. Only benchmarks/gpu.py lets its tests see a GPU.
 if not os.environ.get("TREADLE_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """An `Engine` in an earlier test has set it for the whole process."""
+    logging.getLogger("treadle").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -37,7 +38,7 @@ class Recording(TokenizerManager):
 class Rig:
     def __init__(self, stack, args, manager_class, detokenizer_class):
         ports = PortArgs.init_new(args)
-        stack.callback(ports.remove)
+        stack.callback(shutil.rmtree, ports.directory)
         self.inbox = stack.enter_context(
             closing(Receiver(ports.scheduler_input_ipc_name, ToScheduler))
         )

@@ -44,6 +44,9 @@ class Machine:
         shared, own = workload.shared_tokens, workload.prompt_tokens
         steps = workload.output_tokens - 1
         prompts = seconds_for(0, shared) + workload.requests * seconds_for(shared, own)
+        # Only a prompt's last token needs the last layer's output projection and MLP.
+        spared_ops = 2 * (counts.dense - unused) / len(config.layers)
+        prompts -= (shared + workload.requests * (own - 1)) * spared_ops / ops_per_second
         arithmetic = seconds_for(shared + own, steps) + (steps + 1) * head_ops / ops_per_second
         read_share = 1 - unused / (counts.dense + counts.sensitive + counts.embedding)
         reading = steps * weight_bytes * read_share / (1e9 * self.read_gb_s) / workload.streams

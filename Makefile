@@ -7,7 +7,7 @@ SOURCES := $(shell find src -type f -not -name '*.pyc')
 
 # The default install, without PyTorch. ARGS takes further flags.
 serve: .venv-serve/installed
-	@.venv-serve/bin/treadle serve $(MODEL) $(ARGS)
+	@exec .venv-serve/bin/treadle serve $(MODEL) $(ARGS)
 
 test: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)

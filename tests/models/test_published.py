@@ -40,12 +40,12 @@ class Listing(DummyCheckpoint):
         return super().tensor(name, *shape)
 
 
-def text_tensors(folder):
+def text_tensors(folder, prefix):
     config = transformers.AutoConfig.from_pretrained(folder)
     text = config.get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(text)
-    prefix = "model." if text is config else "model.language_model."
+    prefix = prefix or ("model." if text is config else "model.language_model.")
     tensors = model.state_dict().items()
     shapes = {name.replace("model.", prefix, 1): list(tensor.shape) for name, tensor in tensors}
     if text.tie_word_embeddings:
@@ -64,7 +64,7 @@ def load_shapes(config, names):
 def test_a_published_checkpoint(tmp_path, name):
     published = PUBLISHED[name]
     (tmp_path / "config.json").write_text(json.dumps(published["config"]))
-    config, shapes = load_model_config(tmp_path), text_tensors(tmp_path)
+    config, shapes = load_model_config(tmp_path), text_tensors(tmp_path, published.get("prefix"))
     assert load_shapes(config, shapes) == shapes
     known = published.get("tensors", {})
     # Experts are stacked in transformers' memory, but on disk only where the listing says so.

@@ -81,7 +81,7 @@ def test_any_choice_gives_valid_output(parts, seed):
     choose = random.Random(seed).choice
     parts.start(json_schema=json.dumps(SCHEMA) if seed % 2 else SCHEMA)
     jsonschema.validate(json.loads(parts.finish(choose)), SCHEMA)
-    parts.start(regex=r"[a-f]{3}/\d\d")
+    parts.start(regex=r"[a-f]{3}/[0-9]{2}")
     assert re.fullmatch(r"[a-f]{3}/\d\d", parts.finish(choose))
     parts.start(ebnf='\ufeffroot ::= word "!"\r\nword ::= "yes" | "no"\r\n')
     assert parts.finish(choose) in ("yes!", "no!")

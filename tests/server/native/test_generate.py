@@ -155,7 +155,7 @@ def test_grammars_hold_in_a_mixed_batch_and_leave_the_others_alone(tiny_server):
     }
     params = [
         {"json_schema": json.dumps(schema), "n": 3, "sampling_seed": 1},
-        {"regex": r"\d{3}-[A-Z]", "min_new_tokens": 50},
+        {"regex": "[0-9]{3}-[A-Z]", "min_new_tokens": 50},
         {"ebnf": 'root ::= "yes" | "no"', "ignore_eos": True},
         greedy(60),
     ]

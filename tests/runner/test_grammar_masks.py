@@ -6,7 +6,7 @@ from tests.scheduler.rig import request
 from tests.servers import REAL_MODEL
 from treadle.config.model_files import fetch_metadata
 from treadle.messages import Grammar
-from treadle.runner.grammar import Grammars
+from treadle.runner.grammar.grammars import Grammars
 
 TOKENS, END_OF_TEXT, END_OF_TURN, A, B = 49152, 0, 2, 81, 82
 
@@ -22,13 +22,18 @@ def allows(grammars, key, token_id):
     return bool(int.from_bytes(grammars.mask(key), "little") >> token_id & 1)
 
 
+def finishes(grammars, key, token_id):
+    grammars.advance({key: token_id})
+    return grammars.is_finished(key)
+
+
 def test_a_turn_may_end_with_the_token_that_only_the_tokenizer_names():
     """As in Qwen3.5, whose config has no `<|im_end|>`."""
     grammars = started("start: /a+/", eos_token_ids=[END_OF_TEXT])
     assert not allows(grammars, "k", END_OF_TURN)
-    assert not grammars.accept("k", A)
+    assert not finishes(grammars, "k", A)
     assert allows(grammars, "k", END_OF_TURN) and allows(grammars, "k", END_OF_TEXT)
-    assert grammars.accept("k", END_OF_TURN)
+    assert finishes(grammars, "k", END_OF_TURN)
 
 
 @pytest.mark.parametrize("vocab_size", [TOKENS - 64, TOKENS - 1, TOKENS + 100])
@@ -41,10 +46,10 @@ def test_a_mask_fits_the_model_whatever_the_tokenizer_has(vocab_size):
 
 def test_requests_share_a_compiled_grammar_but_not_their_places_in_it():
     grammars = started('start: "a" /b+/', "xyz")
-    assert len(grammars._compiled) == 1
+    assert len(grammars._states) == 1
     grammars.remove("x")
-    grammars.accept("y", A)
+    finishes(grammars, "y", A)
     assert allows(grammars, "y", B) and not allows(grammars, "z", B)
     for key in "yz":
         grammars.remove(key)
-    assert not (grammars._compiled or grammars._users or grammars._matchers)
+    assert not (grammars._names or grammars._users or grammars._states or grammars._requests)

@@ -14,7 +14,7 @@ from tests.servers import REAL_MODEL, wait_until
 from treadle.config.model_files import fetch_metadata
 from treadle.errors import RequestError
 from treadle.messages import Sampling, TokenizedRequest
-from treadle.runner.grammar import Grammars
+from treadle.runner.grammar.grammars import Grammars
 from treadle.text import limits
 from treadle.text.grammars import GrammarCompiler
 from treadle.text.inputs import GenerateInput
@@ -52,6 +52,10 @@ class Parts:
         )
         wait_until(lambda: self.grammars.is_ready("k"))
 
+    def accept(self, token_id):
+        self.grammars.advance({"k": token_id})
+        return self.grammars.is_finished("k")
+
     def allowed(self):
         mask = np.frombuffer(self.grammars.mask("k"), np.uint8)
         return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
@@ -59,14 +63,14 @@ class Parts:
     def force(self, text):
         for token_id in self.tokenizer.encode(text):
             assert token_id in self.allowed(), self.tokenizer.token_text(token_id)
-            finished = self.grammars.accept("k", token_id)
+            finished = self.accept(token_id)
         return finished
 
     def finish(self, choose):
         ids = []
         for _ in range(1000):
             ids.append(choose(self.allowed()))
-            if self.grammars.accept("k", ids[-1]):
+            if self.accept(ids[-1]):
                 return self.tokenizer.decode(ids)
         raise AssertionError(f"no end to {self.tokenizer.decode(ids)!r}")
 
@@ -109,7 +113,7 @@ def test_every_eos_id_may_end_a_complete_output_only(parts):
     assert not set(EOS) & set(parts.allowed())
     assert not parts.force("a")
     assert set(EOS) <= set(parts.allowed())
-    assert parts.grammars.accept("k", EOS[1])
+    assert parts.accept(EOS[1])
 
 
 @pytest.mark.parametrize("marker", ["</think>", "<empty_output>"], ids=["text", "token"])
@@ -182,4 +186,4 @@ def test_a_schema_makes_the_server_fetch_nothing(parts):
 def test_a_forbidden_token_fails_its_request(parts):
     parts.start(regex="a")
     with pytest.raises(RequestError, match="cannot be followed"):
-        parts.grammars.accept("k", parts.tokenizer.encode("b")[0])
+        parts.accept(parts.tokenizer.encode("b")[0])

@@ -13,7 +13,7 @@ from tests.text.test_incremental_text import Style, joined
 from treadle.config.model_files import fetch_metadata
 from treadle.errors import ModelError
 from treadle.messages import Grammar, Sampling, TokenizedRequest
-from treadle.runner.grammar import Grammars
+from treadle.runner.grammar.grammars import Grammars
 from treadle.text.templates.markers import MarkerGuard
 from treadle.text.tokenizer import Tokenizer
 

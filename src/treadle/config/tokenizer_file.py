@@ -1,5 +1,6 @@
 """`tokenizer.json` as transformers would have it: with the tokens that only its config lists."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,14 @@ def named_tokens(folder: Path) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and the like, by those names."""
     texts = {k: _text(v) for k, v in _settings(folder).items() if k.endswith("_token")}
     return {name: text for name, text in texts.items() if text}
+
+
+def end_token_ids(
+    folder: Path, added_tokens: Mapping[str, int], declared: Iterable[int], vocab_size: int
+) -> list[int]:
+    """Beside the `declared` EOS ids, some chat models name one in their tokenizer's files only."""
+    named = added_tokens.get(named_tokens(folder).get("eos_token", ""), -1)
+    return [i for i in dict.fromkeys((*declared, named)) if 0 <= i < vocab_size]
 
 
 def _settings(folder: Path) -> dict[str, Any]:

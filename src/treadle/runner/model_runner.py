@@ -17,7 +17,7 @@ from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
-    from treadle.runner.grammar import Grammars
+    from treadle.runner.grammar.grammars import Grammars
 
 # The chunk and the position of each draw, and the function that waits for those draws.
 _Pending = tuple[list[tuple[int, int]], Callable[[], Sequence[Drawn]]]
@@ -163,7 +163,7 @@ class ModelRunner:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from treadle.runner.grammar import Grammars  # most servers never see a grammar
+        from treadle.runner.grammar.grammars import Grammars  # most servers never need it
 
         return Grammars(self._folder, self._config.vocab_size, self._config.eos_token_ids)
 
@@ -213,7 +213,22 @@ class ModelRunner:
         for targets, wait in pending:
             for (i, position), token in zip(targets, wait(), strict=True):
                 self._record(chunks[i], position, TokenLogprob(*token), results[i])
+        constrained = {
+            chunk.request.key: result
+            for chunk, result in zip(chunks, results, strict=True)
+            if chunk.request.sampling.grammar and result.token_ids
+        }
+        if constrained:
+            self._follow_grammars(constrained)
         return results
+
+    def _follow_grammars(self, results: dict[str, ChunkResult]) -> None:
+        self._grammars.advance({key: result.token_ids[0] for key, result in results.items()})
+        for key, result in results.items():
+            try:
+                result.grammar_finished = self._grammars.is_finished(key)
+            except RequestError as error:
+                result.error = error.message
 
     def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> Draw:
         request, sampling = chunk.request, chunk.request.sampling
@@ -250,8 +265,3 @@ class ModelRunner:
             result.token_ids.append(token.token_id)
             if request.logprobs:
                 result.logprobs.append(token)
-            if request.sampling.grammar:
-                try:
-                    result.grammar_finished = self._grammars.accept(request.key, token.token_id)
-                except RequestError as error:
-                    result.error = error.message

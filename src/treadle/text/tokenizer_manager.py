@@ -15,6 +15,7 @@ from treadle.config.model_config import load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.port_args import PortArgs
 from treadle.config.server_args import ServerArgs
+from treadle.config.tokenizer_file import end_token_ids
 from treadle.errors import RequestError, UnavailableError
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (
@@ -51,21 +52,23 @@ class TokenizerManager:
         self.server_args = server_args
         self.port_args = port_args
         folder = fetch_metadata(server_args.model_path, server_args.revision)
-        self.model_config = load_model_config(folder)
+        self.model_config = config = load_model_config(folder)
         self.tokenizer = Tokenizer(folder)
-        self.context_length = server_args.context_length or self.model_config.max_context_length
-        self.eos_token_ids = self._all_eos_token_ids()
+        self.context_length = server_args.context_length or config.max_context_length
+        self.eos_token_ids = end_token_ids(
+            folder, self.tokenizer.added_tokens, config.eos_token_ids, config.vocab_size
+        )
         uses_models = server_args.sampling_defaults == "model"
-        self.sampling_defaults = self.model_config.sampling_defaults if uses_models else {}
+        self.sampling_defaults = config.sampling_defaults if uses_models else {}
         self.observers: list[Observer] = []
         self._validator = Validator(
-            vocab_size=self.model_config.vocab_size,
+            vocab_size=config.vocab_size,
             context_length=self.context_length,
             eos_token_ids=self.eos_token_ids,
             sampling_defaults=self.sampling_defaults,
             truncates=server_args.allow_auto_truncate,
         )
-        self._grammars = GrammarCompiler(self.tokenizer, self.model_config.vocab_size)
+        self._grammars = GrammarCompiler(self.tokenizer, config.vocab_size)
         self._address = port_args.tokenizer_ipc_name
         self._receiver: Receiver[ToWorker] = Receiver(self._address, ToWorker)
         self._scheduler = Sender(port_args.scheduler_input_ipc_name)
@@ -170,12 +173,6 @@ class TokenizerManager:
         self._receiver.close()
         self._scheduler.close()
         self._grammars.close()
-
-    def _all_eos_token_ids(self) -> list[int]:
-        # Some chat models name the end of a turn in their tokenizer's files only.
-        named = self.tokenizer.added_tokens.get(self.tokenizer.special_tokens.get("eos_token", ""))
-        ids = dict.fromkeys((*self.model_config.eos_token_ids, named))
-        return [i for i in ids if i is not None and 0 <= i < self.model_config.vocab_size]
 
     def _check_accepting(self) -> None:
         if self.engine_failure is not None:

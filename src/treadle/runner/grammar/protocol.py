@@ -1,0 +1,53 @@
+"""What the scheduler and its grammar process say to each other, in frames on a socket pair."""
+
+import msgspec
+
+from treadle.messages import Message
+
+LENGTH_BYTES = 4
+
+
+class Setup(Message):
+    """The first order."""
+
+    folder: str
+    vocab_size: int
+    eos_token_ids: list[int]
+
+
+class Compile(Message):
+    """Answered with the state at the grammar's start, under this name."""
+
+    name: str
+    source: str
+
+
+class Advance(Message):
+    """Answered twice: at once without the next masks, and then with them."""
+
+    moves: list[tuple[str, str, int]]  # a request's key, its grammar's name and its token
+
+
+class Forget(Message):
+    name: str  # of a grammar, or a request's key
+
+
+class State(msgspec.Struct, array_like=True):
+    """A place in a grammar. An answer holds some of these, by name."""
+
+    mask: bytes = b""  # empty while it is being computed
+    is_finished: bool = False
+    error: str | None = None
+
+    @property
+    def awaits_mask(self) -> bool:
+        return not (self.mask or self.is_finished or self.error)
+
+
+Order = Setup | Compile | Advance | Forget
+Answer = dict[str, State]
+
+
+def frame(message: Order | Answer) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(LENGTH_BYTES) + data

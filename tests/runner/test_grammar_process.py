@@ -1,0 +1,67 @@
+"""The grammar process under a real server: when it starts, stands still and dies."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.server.native.helpers import generate, greedy, paused, wait_for_requests
+from tests.servers import is_gone, serve, wait_until
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with serve(tiny_model, "--threads", 1) as server:
+        assert not server.children()["scheduler"].children()
+        yield server
+        [process] = server.children()["scheduler"].children()
+        server.process.kill()
+        wait_until(lambda: is_gone(process))
+        assert "Traceback" not in server.log()
+
+
+def grammar_process(server):
+    assert re.fullmatch("[a-c]{3}", generate(server, greedy(regex="[a-c]{3}"), text="a")["text"])
+    [process] = server.children()["scheduler"].children()
+    return process
+
+
+def test_the_scheduler_never_loads_llguidance(server):
+    pids = grammar_process(server).pid, server.children()["scheduler"].pid
+    assert ["llguidance" in Path(f"/proc/{pid}/maps").read_text() for pid in pids] == [True, False]
+
+
+def test_others_are_served_for_as_long_as_a_grammar_takes(server):
+    # It is larger than the socket's buffer, so sending it must not block either.
+    schema = {"enum": ["yes"], "description": "long " * 150_000}
+    process = grammar_process(server)
+    with ThreadPoolExecutor(1) as thread:
+        process.suspend()
+        try:
+            waiting = thread.submit(generate, server, greedy(json_schema=schema), text="a")
+            wait_for_requests(server, 1)
+            assert len(generate(server, greedy(20, ignore_eos=True), text="a")["output_ids"]) == 20
+            assert not waiting.done()
+        finally:
+            process.resume()
+    assert waiting.result()["text"] == '"yes"'
+
+
+def test_its_death_fails_only_its_requests_and_the_next_grammar_starts_another(server):
+    process = grammar_process(server)
+    with ThreadPoolExecutor() as threads, paused(server):
+        body = {"text": "a", "sampling_params": greedy(regex="[a-c]{3}")}
+        constrained = threads.submit(server.post, "/generate", body)
+        plain = threads.submit(generate, server, greedy(20, ignore_eos=True), text="a")
+        wait_for_requests(server, 2)
+        process.kill()
+    assert constrained.result().status_code == 500
+    assert "the grammar process died" in constrained.result().text
+    assert len(plain.result()["output_ids"]) == 20
+    assert "The grammar process ended with status -9" in server.log()
+
+    idle = grammar_process(server)
+    idle.kill()
+    wait_until(lambda: is_gone(idle))
+    assert grammar_process(server).pid not in (process.pid, idle.pid)

@@ -19,6 +19,11 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY_LINE = "The server is fired up and ready to roll!"
 ROOT = Path(__file__).parent.parent
 RIGGED = (ROOT / "tests" / "rigged_server.py",)  # a `program`
+IMPATIENT = (  # another, which soon gives up on a client that stalls
+    "-c",
+    "import treadle.text.limits; treadle.text.limits.MAX_STALL_SECONDS = 2;"
+    "treadle.launch_server(treadle.ServerArgs.from_argv())",
+)
 PATIENCE = 60  # seconds; generous, since a busy machine is no failure
 
 

@@ -84,7 +84,7 @@ def test_states_leave_the_kv_pool_its_share_of_little_memory(plan):
 
 
 def test_derived_slots_give_way_to_a_context_that_was_asked_for(plan):
-    default, asked = plan("recurrent", 5), plan("recurrent", 5, context_length=262144)
+    default, asked = plan("recurrent", 5.35), plan("recurrent", 5.35, context_length=262144)
     assert 100_000 < default.context_length < asked.context_length
     assert 2 <= asked.max_state_slots < default.max_state_slots
 

@@ -98,7 +98,7 @@ def test_the_value_that_a_refusal_offers_fits(plan, field, too_much):
         plan(memory_gb=4, **{field: too_much})
     offered = re.search(r"use ([\d.]+) or less", str(refusal.value))[1]
     result = plan(memory_gb=4, **{field: float(offered) if "." in offered else int(offered)})
-    assert result.memory.kv_pool > 0.75 * GIB
+    assert result.memory.kv_pool > 0.6 * GIB
 
 
 def test_memory_of_the_published_checkpoint(plan):

@@ -9,8 +9,9 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as stubs
 
-from tests.servers import RIGGED, serve, wait_until
+from tests.servers import IMPATIENT, RIGGED, serve, wait_until
 from tests.telemetry.otlp import assert_whole_trace, receiving_grpc, traceparent
+from tests.tiny_model import write_tiny_model
 
 KEY = {"authorization": "Bearer made-up"}
 
@@ -84,3 +85,30 @@ def test_a_drain_refuses_new_calls_and_a_second_signal_ends_open_ones(tiny_model
         assert server.wait_for_exit() == 0
     assert assert_whole_trace(receiver.spans, 1)["gen_ai.usage.output_tokens"].int_value == 10
     assert any(span.trace_id == (2).to_bytes(16) for span in receiver.spans)
+
+
+def test_a_client_that_stops_reading_is_dropped_and_its_request_ends(tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
+    endless = pb.GenerateRequest(
+        tokenized=pb.TokenizedInput(input_ids=[9]),
+        sampling_params=pb.SamplingParams(ignore_eos=True),
+        stream=True,
+        return_logprob=True,
+        top_logprobs_num=100,
+    )
+    # Left to itself, the client's library would read megabytes ahead.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    with (
+        serve(model, "--grpc-mode", "--threads", 1, program=IMPATIENT) as server,
+        grpc.insecure_channel(f"127.0.0.1:{server.port}", options) as line,
+    ):
+        stub = stubs.SglangSchedulerStub(line)
+        stream = stub.Generate(endless)
+        next(stream)
+        wait_until(lambda: not stub.GetLoads(pb.GetLoadsRequest()).aggregate.total_reqs)
+        with pytest.raises(grpc.RpcError, match="none of the reply was read for 2 s") as ending:
+            list(stream)
+        assert ending.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        server.process.terminate()
+        assert server.wait_for_exit() == 0
+        assert "Traceback" not in server.log()

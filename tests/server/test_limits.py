@@ -18,7 +18,7 @@ from tests.server.native.helpers import (
     read_until,
     wait_for_requests,
 )
-from tests.servers import PATIENCE, generate_body, peak_mib, serve
+from tests.servers import IMPATIENT, PATIENCE, generate_body, peak_mib, serve
 from tests.tiny_model import CONFIG, random_tensors, write_safetensors, write_tiny_model
 from treadle.text import limits
 
@@ -30,11 +30,6 @@ BODIES = {
     "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
     "/v1/messages": {"messages": HELLO, "max_tokens": 2},
 }
-IMPATIENT = """
-import treadle.text.limits
-treadle.text.limits.MAX_STALL_SECONDS = 2
-treadle.launch_server(treadle.ServerArgs.from_argv())
-"""
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +42,7 @@ def server(tmp_path_factory):
     tensors["model.embed_tokens.weight"][POISON] = float("nan")
     write_safetensors(model / "model.safetensors", tensors)
     flags = ("--threads", 1, "--sse-keepalive-interval", 0.05, "--speculative-algorithm", "NGRAM")
-    with serve(model, *flags, program=("-c", IMPATIENT)) as server:
+    with serve(model, *flags, program=IMPATIENT) as server:
         yield server
         assert "Traceback" not in server.log()
 

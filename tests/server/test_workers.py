@@ -83,3 +83,19 @@ def test_the_queue_limit_is_the_servers_and_every_request_gets_one_ending(server
         finally:
             server.request_afresh("POST", "/continue_generation")
     assert sorted(reply.result().status_code for reply in replies) == [200] * 20 + [503] * 30
+
+
+def test_ready_means_that_all_of_ten_workers_serve(tiny_model):
+    with serve(tiny_model, "--tokenizer-worker-num", 10, "--threads", 1, program=RIGGED) as server:
+        children = server.children()
+        workers = {child.pid for name, child in children.items() if "worker" in name}
+        answered, body = set(), generate_body(1, rid="who")
+
+        def all_have_answered():
+            reply = server.request_afresh("POST", "/generate", body)
+            answered.add(int(reply.json()["meta_info"]["id"]))
+            return len(answered) == 10
+
+        wait_until(all_have_answered)
+        assert answered == workers | {server.process.pid}
+        assert server.children() == children

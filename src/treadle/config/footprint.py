@@ -14,6 +14,8 @@ _BYTES_PER_WEIGHT = {"int8": 1.04, "int4": 0.54}  # scales included
 _ENGINE_BYTES = 350 * MIB  # one process of each kind, with the runner's working memory
 _EXTRA_PROCESS_BYTES = 150 * MIB
 _TORCH_BYTES = 250 * MIB
+_USUAL_VOCABULARY = 65_536  # what those figures cover
+_BYTES_PER_FURTHER_TOKEN = 1024  # in each worker's tokenizer and in each replica's grammar process
 _TREE_BYTES_PER_TOKEN = 32  # all that a token costs the KV pool if no layer attends to everything
 
 
@@ -64,12 +66,14 @@ def fullest(args: ServerArgs, model: ModelConfig) -> Footprint:
     return Footprint(*map(max, zip(*(vars(group).values() for group in groups), strict=True)))
 
 
-def process_bytes(args: ServerArgs) -> int:
+def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
     """All that is neither weights nor caches. A GPU's memory is given without it."""
     if args.device == "cuda":
         return 0
     ranks = args.num_local_ranks
     extra = (ranks - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
+    vocabulary = max(model.vocab_size - _USUAL_VOCABULARY, 0) * _BYTES_PER_FURTHER_TOKEN
+    extra += (args.tokenizer_worker_num + args.dp_size) * vocabulary
     return _ENGINE_BYTES + extra + args.uses_torch * ranks * _TORCH_BYTES
 
 

@@ -87,7 +87,7 @@ def make_plan(
     costs = footprint.fullest(args, model_config)
     sizes = PoolSizes(args, model_config, costs)
     replicas = 1 if args.device == "cuda" else args.dp_size
-    weights, processes = costs.weights * replicas, footprint.process_bytes(args)
+    weights, processes = costs.weights * replicas, footprint.process_bytes(args, model_config)
     spare = (memory_bytes - weights - processes) // replicas
     if sizes.bytes(PAGE_SIZE, LEAST) > spare:
         raise ConfigError(_no_room(sizes, weights, processes, memory_bytes))

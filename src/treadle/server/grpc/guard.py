@@ -1,5 +1,6 @@
 """What every gRPC call passes through: the key, the drain, and errors as status codes."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import grpc
 from treadle.errors import RequestError
 from treadle.server.keys import bearer_token
 from treadle.server.service import Service
+from treadle.text import limits
 
 _SERVICE = "/sglang.grpc.scheduler.SglangScheduler"
 _OPEN = {
@@ -21,6 +23,7 @@ _CODES = {
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
@@ -51,7 +54,7 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             # Writing here, instead of yielding, lets a dropped call close its generator at once.
             async with self._guarded(method, context), aclosing(behaviour(request, context)) as out:
                 async for response in out:
-                    await context.write(response)
+                    await _write(context, response)
 
         codecs = handler.request_deserializer, handler.response_serializer
         if not handler.response_streaming:
@@ -81,3 +84,13 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             needed = "admin API key" if is_admin and keys.admin else "API key"
             message = f"a valid {needed} is needed, as the metadata 'authorization: Bearer KEY'"
             raise RequestError(message, status=401)
+
+
+async def _write(context: Any, response: Any) -> None:
+    """A client that reads nothing would hold its reply in our memory for ever."""
+    try:
+        async with asyncio.timeout(limits.MAX_STALL_SECONDS):
+            await context.write(response)
+    except TimeoutError:
+        problem = f"none of the reply was read for {limits.MAX_STALL_SECONDS} s"
+        raise RequestError(problem, status=408) from None

@@ -63,5 +63,5 @@ def test_its_death_fails_only_its_requests_and_the_next_grammar_starts_another(s
 
     idle = grammar_process(server)
     idle.kill()
-    wait_until(lambda: is_gone(idle))
+    wait_until(lambda: is_gone(idle) and idle.num_threads() == 1)  # they close the socket
     assert grammar_process(server).pid not in (process.pid, idle.pid)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Self
 
 from treadle.backends.execution import CHOOSE, Backend, Draw, Drawn, Pools, Rules
 from treadle.backends.interface import Model, Packer
-from treadle.config.model_config import ModelConfig, Shard, load_model_config
+from treadle.config.model_config import ModelConfig, load_model_config
 from treadle.config.model_files import fetch_metadata
 from treadle.config.server_args import ServerArgs
+from treadle.config.shard import Shard
 from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.loader import model_builder

@@ -12,7 +12,7 @@ import msgspec
 
 from treadle.runner.grammar.protocol import LENGTH_BYTES, Answer, Order, frame
 
-_READ_BYTES = 2**18
+_READ_BYTES = 2**16
 
 
 class Link:
@@ -41,15 +41,12 @@ class Link:
             self._poller.register(self._socket, select.POLLIN | select.POLLOUT * bool(self._unsent))
             self._poller.poll()
         self._flush()
-        try:
-            data = self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return {}
-        if not data:
-            raise ConnectionError
         states: Answer = {}
         unread = self._unread
-        unread += data
+        with suppress(BlockingIOError):
+            while data := self._socket.recv(_READ_BYTES):
+                unread += data
+            raise ConnectionError
         while len(unread) >= (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES])):
             states |= self._decoder.decode(unread[LENGTH_BYTES:end])
             del unread[:end]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.engines import PEERS
 from treadle.cli.workloads import Workload
-from treadle.config.model_config import ModelConfig, Shard
+from treadle.config.model_config import ModelConfig
+from treadle.config.shard import Shard
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +51,14 @@ class Case:
     replies: int = 1
 
 
-def make_cases(count: int, seed: int) -> list[Case]:
-    """Every API in turn. Prompts share prefixes, and sampled requests carry a seed."""
+# Takes a prompt, the most tokens, the sampling settings and a number to vary the rest by.
+Maker = Callable[[str, int, Json, int], Case]
+
+
+def make_cases(count: int, seed: int, makers: Sequence[Maker]) -> list[Case]:
+    """Each maker in turn. Prompts share prefixes, and sampled requests carry a seed."""
     rng = random.Random(seed)
     stories = [rng.choices(_WORDS, k=LONGEST_PROMPT_WORDS) for _ in range(4)]
-    makers = (_generate, _completion, _chat, _response, _message)
     cases = []
     for number in range(count):
         length = rng.randint(1, LONGEST_PROMPT_WORDS if number % 3 else 20)
@@ -97,7 +100,11 @@ def _response(prompt: str, tokens: int, settings: Json, variant: int) -> Case:
 
 def _message(prompt: str, tokens: int, settings: Json, variant: int) -> Case:
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
-    return Case("/v1/messages", body | settings)
+    renamed = {key.replace("stop", "stop_sequences"): value for key, value in settings.items()}
+    return Case("/v1/messages", body | renamed)
+
+
+HTTP_MAKERS = (_generate, _completion, _chat, _response, _message)
 
 
 def essence(case: Case, raw: bytes, is_stream: bool) -> dict[int, Json]:
@@ -108,10 +115,14 @@ def essence(case: Case, raw: bytes, is_stream: bool) -> dict[int, Json]:
         if "end" in choices[index]:
             raise ValueError(f"choice {index} has {key} after its end")
         choices[index][key] = value if key == "end" else choices[index][key] + value
+    check_endings(case, choices)
+    return dict(choices)
+
+
+def check_endings(case: Case, choices: dict[int, Json]) -> None:
     ended = sorted(index for index, choice in choices.items() if "end" in choice)
     if ended != list(range(case.replies)):
         raise ValueError(f"of {case.replies} choices, these ended: {ended}")
-    return dict(choices)
 
 
 def _events(path: str, raw: bytes) -> list[Json]:

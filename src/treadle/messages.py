@@ -174,8 +174,11 @@ class Abort(Control):
     rid: str | None = None
 
 
+PauseMode = Literal["abort", "retract", "in_place"]
+
+
 class Pause(Control):
-    mode: Literal["abort", "retract", "in_place"] = "abort"
+    mode: PauseMode = "abort"
 
 
 class Continue(Control):

@@ -118,3 +118,16 @@ def test_a_rope_setting_that_is_no_number_is_refused_before_loading(qwen, capsys
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_theta": theta}))
     assert main(["plan", qwen, "--memory-gb", "64"]) == 1
     assert "rope_theta in config.json must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--chat-template", "no-such.jinja"], "cannot read --chat-template no-such.jinja"),
+        (["--enable-trace", "--otlp-traces-endpoint", "a:b"], "--otlp-traces-endpoint takes"),
+        (["--revision", "main"], "--revision needs a hub id"),
+    ],
+)
+def test_what_serving_would_refuse_is_refused(tiny_model, capsys, flags, words):
+    assert main(["plan", str(tiny_model), *flags]) == 2
+    assert words in capsys.readouterr().err

@@ -13,7 +13,8 @@ import pytest
 import torch
 import transformers
 
-from treadle.config.model_config import Shard, load_model_config
+from treadle.config.model_config import load_model_config
+from treadle.config.shard import Shard
 from treadle.models.dummy import DummyCheckpoint
 from treadle.models.registry import check_supported
 from treadle.models.weights import Weights

@@ -11,7 +11,8 @@ import torch
 
 from tests.models.families import CONFIGS, PROMPT, VOCABULARY
 from tests.models.scoring import load, score
-from treadle.config.model_config import LayerCache, LayerShape, Shard, load_model_config
+from treadle.config.model_config import LayerCache, LayerShape, load_model_config
+from treadle.config.shard import Shard
 from treadle.errors import ConfigError
 
 WAIT = 60

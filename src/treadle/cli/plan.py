@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 from treadle.config import footprint
 from treadle.config.command_line import Parser, add_option, number
@@ -13,6 +14,7 @@ from treadle.config.planner import Plan, make_plan, threads_per_rank
 from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError, ModelError
 from treadle.models.registry import check_supported
+from treadle.telemetry.trace_settings import check_trace_settings
 
 
 def build_parser() -> Parser:
@@ -44,7 +46,10 @@ def build_parser() -> Parser:
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = ServerArgs.from_cli_args(args)
-    model = load_model_config(fetch_metadata(server_args.model_path, server_args.revision))
+    folder = fetch_metadata(server_args.model_path, server_args.revision)
+    model = load_model_config(folder)
+    if not args.memory_gb:
+        _check_what_serving_needs_here(server_args, folder)
     server_args = choose_backend(server_args, model, runs_here=not args.memory_gb)
     memory = int(args.memory_gb * GIB) if args.memory_gb else memory_for_plan(server_args, model)
     try:
@@ -77,6 +82,16 @@ def run(argv: list[str]) -> int:
     for notice in plan.notices:
         print(f"\nnote: {notice}")
     return 0
+
+
+def _check_what_serving_needs_here(args: ServerArgs, folder: Path) -> None:
+    if args.enable_trace:
+        check_trace_settings(args.otlp_traces_endpoint)
+    if args.chat_template:
+        from treadle.text.templates.jinja import load_templates
+        from treadle.text.tokenizer import Tokenizer
+
+        load_templates(Tokenizer(folder), args.chat_template)
 
 
 def _ranks(args: ServerArgs, model: ModelConfig, plan: Plan) -> list[dict[str, int]]:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from treadle.config.model_config import PAGE_SIZE, ModelConfig, Shard
+from treadle.config.model_config import PAGE_SIZE, ModelConfig
 from treadle.config.ranks import position_of
 from treadle.config.server_args import ServerArgs
+from treadle.config.shard import Shard
 
 MIB = 2**20
 GIB = 2**30

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.config import hub
 from treadle.config.user_files import user_path
-from treadle.errors import ModelError
+from treadle.errors import ConfigError, ModelError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
@@ -59,7 +59,7 @@ def _find_metadata(model_path: str, revision: str | None) -> Path:
     path = user_path(model_path)
     if revision and path.exists():
         kind = "folder" if path.is_dir() else "file"
-        raise ModelError(f"--revision needs a hub id, but {model_path} is a {kind}")
+        raise ConfigError(f"--revision needs a hub id, but {model_path} is a {kind}")
     if is_gguf(model_path):
         return _gguf_folder(model_path, revision)
     if path.is_dir():

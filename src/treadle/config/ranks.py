@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from treadle.config.model_config import Shard
 from treadle.config.server_args import ServerArgs
+from treadle.config.shard import Shard
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,17 +5,17 @@ import warnings
 import weakref
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from treadle.config.flags import flags_of
 from treadle.config.server_args import ServerArgs
-from treadle.errors import ConfigError, RequestError
+from treadle.errors import ConfigError
 from treadle.launch import hooks
 from treadle.launch.engine_thread import EngineThread, Source, Stream
 from treadle.launch.front_end import front_end
 from treadle.launch.launcher import launch_subprocesses
 from treadle.launch.supervisor import Supervisor
-from treadle.messages import Abort, Continue, ControlReply, FlushCache, Pause
+from treadle.messages import Continue, ControlReply, FlushCache, PauseMode
 from treadle.text import operations, scoring
 from treadle.text.fields import Fields
 from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
@@ -137,14 +137,11 @@ class Engine:
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """End the requests with exactly this `rid`, or all of them."""
-        if not (abort_all or (isinstance(rid, str) and rid)):
-            raise RequestError("rid must be a string, unless abort_all is true", param="rid")
-        self._thread.call(self.tokenizer_manager.control(Abort(rid=None if abort_all else rid)))
+        values = {"rid": rid, "abort_all": abort_all}
+        self._thread.call(operations.abort(self.tokenizer_manager, values))
 
-    def pause_generation(self, mode: Literal["abort", "retract", "in_place"] = "abort") -> None:
-        if mode not in ("abort", "retract", "in_place"):
-            raise RequestError(f"mode must be abort, retract or in_place: {mode!r}", param="mode")
-        self._thread.call(self.tokenizer_manager.control(Pause(mode=mode)))
+    def pause_generation(self, mode: PauseMode = "abort") -> None:
+        self._thread.call(operations.pause(self.tokenizer_manager, mode))
 
     def continue_generation(self) -> None:
         self._thread.call(self.tokenizer_manager.control(Continue()))

@@ -55,7 +55,6 @@ def run_scheduler_process(
     from treadle.scheduler.scheduler import Scheduler
 
     scheduler = (scheduler_class or Scheduler)(server_args, port_args, ranks)
-    gc.freeze()  # later collections skip all that was loaded, so they cannot stall a step
     startup_time = round(time.monotonic() - started, 3)
     pipe_writer.send({"status": "ready", "startup_time": startup_time, **scheduler.info()})
     scheduler.event_loop()

@@ -14,10 +14,10 @@ from treadle.config.flags import dashed
 from treadle.config.model_config import ModelConfig
 from treadle.config.planner import Plan
 from treadle.config.server_args import ServerArgs
+from treadle.config.version import treadle_version
 from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch.node_link import Goodbye, Hello, NodeLink, NodeMessage, Ready, Welcome
 from treadle.launch.supervisor import Report, Supervisor
-from treadle.text.operations import treadle_version
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from treadle.backends.interface import Model, Packer
-from treadle.config.model_config import ModelConfig, Shard
+from treadle.config.model_config import ModelConfig
 from treadle.config.model_files import fetch_metadata, fetch_weights, is_gguf
+from treadle.config.shard import Shard
 from treadle.models.checkpoint import Checkpoint, TensorSource
 from treadle.models.dummy import DummyCheckpoint
 from treadle.models.registry import check_supported

@@ -16,7 +16,8 @@ from treadle.backends.interface import (
     StoredTensor,
     Vector,
 )
-from treadle.config.model_config import LayerShape, ModelConfig, Shard
+from treadle.config.model_config import LayerShape, ModelConfig
+from treadle.config.shard import Shard
 from treadle.errors import ModelError
 from treadle.models import tensors
 from treadle.models.checkpoint import TensorSource

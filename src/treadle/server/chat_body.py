@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.text.chat import ChatGeneration, start_chat
 from treadle.text.conversation import Chat, Tool
 from treadle.text.fields import Fields, shown
@@ -187,4 +187,4 @@ async def run_chat(request: Request, chat: Chat, settings: GenerateInput) -> Cha
             await started.complete()
         return started
 
-    return await http.while_connected(request, run())
+    return await streams.while_connected(request, run())

@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.errors import RequestError
 from treadle.server import page
-from treadle.server.keys import bearer_token
 from treadle.server.service import Service
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", *page.FILES})
@@ -48,20 +47,10 @@ class Guard:
         is_admin = any(pattern.match(path) for pattern in self._admin_paths)
         self._check_origin(headers, is_admin)
         if path not in OPEN_PATHS:
-            self._check_key(headers, is_admin)
+            presented = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+            self._service.keys.check(*presented, is_admin)
             if not is_admin and path != "/metrics":  # operators still need these in a drain
                 stack.enter_context(self._service.admit())
-
-    def _check_key(self, headers: Headers, is_admin: bool) -> None:
-        presented = (bearer_token(headers.get(b"authorization", b"")), headers.get(b"x-api-key"))
-        keys = self._service.keys
-        if not any(keys.allows(key, is_admin) for key in presented):
-            needed = "admin API key" if is_admin and keys.admin else "API key"
-            raise RequestError(
-                f"a valid {needed} is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
-                status=401,
-                code="invalid_api_key",
-            )
 
     def _check_origin(self, headers: Headers, is_admin: bool) -> None:
         if b"origin" in headers:

@@ -3,6 +3,8 @@
 import hmac
 from dataclasses import dataclass, field
 
+from treadle.errors import RequestError
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -11,12 +13,15 @@ class Keys:
     api: str | None = field(repr=False)
     admin: str | None = field(repr=False)
 
-    def allows(self, presented: bytes | None, admin: bool = False) -> bool:
-        needed = (self.admin or self.api) if admin else self.api
-        return not needed or hmac.compare_digest(presented or b"", needed.encode())
-
-
-def bearer_token(authorization: bytes) -> bytes | None:
-    """The key in the value of an `Authorization` header."""
-    scheme, _, token = authorization.strip().partition(b" ")
-    return token.strip() if scheme.lower() == b"bearer" else None
+    def check(self, authorization: bytes, api_key: bytes, is_admin: bool) -> None:
+        """Raise `RequestError` unless one of these two headers' values holds the right key."""
+        needed = (self.admin or self.api) if is_admin else self.api
+        scheme, _, token = authorization.strip().partition(b" ")
+        presented = (token.strip() if scheme.lower() == b"bearer" else b"", api_key)
+        if needed and not any(hmac.compare_digest(key, needed.encode()) for key in presented):
+            kind = "admin API key" if is_admin and self.admin else "API key"
+            raise RequestError(
+                f"a valid {kind} is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+                status=401,
+                code="invalid_api_key",
+            )

@@ -126,6 +126,11 @@ class Fields:
         return value
 
 
+def is_nested(value: object) -> bool:
+    """Whether it is a list of lists, going by its first item."""
+    return isinstance(value, list) and any(isinstance(item, list) for item in value[:1])
+
+
 def is_number_within(value: Any, low: float, high: float) -> bool:
     """False for NaN, too."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)

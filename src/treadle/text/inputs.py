@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+TRACE_HEADERS = ("traceparent", "tracestate")
+
 
 @dataclass(kw_only=True)
 class GenerateInput:

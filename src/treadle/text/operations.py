@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping
-from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, get_args
 
 import msgspec
 
+from treadle.config.footprint import GIB
 from treadle.config.model_files import fetch_weights
+from treadle.config.version import treadle_version
 from treadle.errors import ModelError
-from treadle.messages import GetLoad, Load, UpdateWeights
+from treadle.messages import Abort, GetLoad, Load, Pause, PauseMode, UpdateWeights
 from treadle.text import limits
 from treadle.text.fields import Fields
 from treadle.text.tokenizer_manager import TokenizerManager
@@ -17,19 +19,51 @@ from treadle.text.tokenizer_manager import TokenizerManager
 UPDATE_FIELDS = frozenset(
     ("model_path", "load_format", "weight_version", "abort_all_requests", "flush_cache")
 )
-_GIB = 2**30
 _MAX_PATH_CHARS = 4096
-
-
-def treadle_version() -> str:
-    try:
-        return version("treadle")
-    except PackageNotFoundError:  # run from a checkout
-        return "unknown"
+_INT32_MAX = 2**31 - 1  # what gRPC's field holds
 
 
 async def get_load(manager: TokenizerManager) -> Load:
     return (await manager.control(GetLoad())).load
+
+
+async def load_report(manager: TokenizerManager, dp_rank: int | None = None) -> dict[str, Any]:
+    """What gateways balance by: the load of each replica, or of one, and of all together."""
+    load = await get_load(manager)
+    replicas = load.replicas or [load]
+    dp_rank = Fields({"dp_rank": dp_rank}).integer("dp_rank", None, 0, len(replicas) - 1)
+    ranks = range(len(replicas)) if dp_rank is None else [dp_rank]
+    return {
+        "timestamp": datetime.now(UTC).isoformat(),
+        "version": treadle_version(),
+        "dp_rank_count": len(replicas),
+        "loads": [_replica_load(manager, rank, replicas[rank]) for rank in ranks],
+        "aggregate": {
+            "total_running_reqs": load.running_requests,
+            "total_waiting_reqs": load.queued_requests,
+            "total_reqs": load.running_requests + load.queued_requests,
+            "total_tokens": load.used_tokens + load.queued_tokens,
+            "avg_token_usage": load.used_tokens / load.max_total_tokens,
+            "avg_throughput": load.generation_throughput / len(replicas),
+        },
+    }
+
+
+def _replica_load(manager: TokenizerManager, dp_rank: int, load: Load) -> dict[str, Any]:
+    return {
+        "dp_rank": dp_rank,
+        "num_running_reqs": load.running_requests,
+        "num_waiting_reqs": load.queued_requests,
+        "num_total_reqs": load.running_requests + load.queued_requests,
+        "num_used_tokens": load.used_tokens,
+        "num_waiting_uncached_tokens": min(load.queued_tokens, _INT32_MAX),
+        "num_total_tokens": load.used_tokens + load.queued_tokens,
+        "max_total_num_tokens": load.max_total_tokens,
+        "max_running_requests": manager.server_args.max_running_requests,
+        "token_usage": load.used_tokens / load.max_total_tokens,
+        "gen_throughput": load.generation_throughput,
+        "cache_hit_rate": load.cache_hit_rate,
+    }
 
 
 async def model_info(manager: TokenizerManager) -> dict[str, Any]:
@@ -69,8 +103,8 @@ def _state(manager: TokenizerManager, scheduler_info: dict[str, Any], load: Load
     state = {
         "last_gen_throughput": load.generation_throughput,
         "memory_usage": {
-            "weight": scheduler_info.get("weight_bytes", 0) / _GIB,
-            "kvcache": load.max_total_tokens * manager.model_config.kv_bytes_per_token / _GIB,
+            "weight": scheduler_info.get("weight_bytes", 0) / GIB,
+            "kvcache": load.max_total_tokens * manager.model_config.kv_bytes_per_token / GIB,
             "token_capacity": load.max_total_tokens,
             "graph": 0,
         },
@@ -80,6 +114,21 @@ def _state(manager: TokenizerManager, scheduler_info: dict[str, Any], load: Load
         state["avg_spec_accept_length"] = load.spec_accept_length
     del state["replicas"]
     return state
+
+
+async def abort(manager: TokenizerManager, values: Mapping[str, Any]) -> None:
+    """End the requests with exactly this `rid`, or with `abort_all` all of them."""
+    fields = Fields(values)
+    rid, abort_all = fields.string("rid", ""), fields.boolean("abort_all")
+    if not (rid or abort_all):
+        raise fields.error("rid", "is needed, unless abort_all is true")
+    await manager.control(Abort(rid=None if abort_all else rid))
+
+
+async def pause(manager: TokenizerManager, mode: Any) -> None:
+    if mode not in (None, *get_args(PauseMode)):
+        raise Fields({"mode": mode}).must_be("mode", "abort, retract or in_place")
+    await manager.control(Pause(mode=mode or "abort"))
 
 
 async def update_weights_from_disk(

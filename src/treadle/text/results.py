@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.messages import Finish, Output, TokenLogprob
 from treadle.text import limits
-from treadle.text.fields import Fields
+from treadle.text.fields import Fields, is_nested
 from treadle.text.generation import Generation, Sequence
 from treadle.text.inputs import GenerateInput
 from treadle.text.tokenizer import Tokenizer
@@ -88,13 +88,9 @@ class GenerateCall:
         return _ResultBuilder(sequence, manager.tokenizer if self._text_in_logprobs else None)
 
 
-def _is_nested(value: object) -> bool:
-    return isinstance(value, list) and any(isinstance(item, list) for item in value[:1])
-
-
 def _batch_size(fields: Fields, bounded: bool) -> int | None:
     text, input_ids = fields.get("text"), fields.get("input_ids")
-    if not isinstance(text, list) and not _is_nested(input_ids):
+    if not isinstance(text, list) and not is_nested(input_ids):
         return None
     key = "text" if isinstance(text, list) else "input_ids"
     size = len(fields.get(key))

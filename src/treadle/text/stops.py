@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from treadle.errors import RequestError
 from treadle.messages import TextOptions
+from treadle.text.partial_match import start_of_partial
 
 if TYPE_CHECKING:
     import regex
@@ -80,13 +81,7 @@ class StopScanner:
         return min(matches, default=None)
 
     def _first_partial_match(self, window: str, start: int) -> int:
-        cut = len(window)
-        for stop in self._stops:
-            begin = window.find(stop[0], max(start, len(window) - len(stop) + 1), cut)
-            while begin >= 0 and not stop.startswith(window[begin:]):
-                begin = window.find(stop[0], begin + 1, cut)
-            if begin >= 0:
-                cut = begin
+        cut = start_of_partial(window, start, self._stops)
         for pattern in self._patterns:
             found = self._search(pattern, window, start, partial=True)
             if found and found.partial:

@@ -25,7 +25,7 @@ from tests.models.scoring import load, score
 from tests.servers import REAL_MODEL, serve
 from treadle.config.model_config import load_model_config
 from treadle.config.model_files import fetch_metadata
-from treadle.errors import ModelError
+from treadle.errors import ConfigError, ModelError
 from treadle.models.registry import check_supported
 from treadle.text.tokenizer import Tokenizer
 
@@ -94,7 +94,8 @@ def test_other_things_than_a_gguf_file(tmp_path, path):
         path.write_text(content)
         assert "is not a GGUF file" in refusal(path)
     assert f"name one, as in {path}" in refusal(tmp_path)
-    assert "--revision needs a hub id" in refusal(write_gguf(path), "main")
+    with pytest.raises(ConfigError, match="--revision needs a hub id"):
+        fetch_metadata(str(write_gguf(path)), "main")
     assert "big-endian" in refusal(write_gguf(path, endianess=gguf.GGUFEndian.BIG))
 
 

@@ -137,3 +137,21 @@ def test_a_weight_update_is_all_or_nothing(server, tmp_path):
     assert server.get("/model_info").json()["model_path"] == str(tmp_path / "new")
     assert update(server.model).json()["success"]
     assert ask()["output_token_logprobs"] == before["output_token_logprobs"]
+
+
+def test_the_load_in_both_of_its_forms(tiny_server):
+    with paused(tiny_server), raw_post(tiny_server, {"input_ids": [9] * 7}):
+        wait_for_requests(tiny_server, 1)
+        report = tiny_server.get("/v1/loads?include=core&dp_rank=0").json()
+        old = tiny_server.get("/get_load").json()
+    wait_for_requests(tiny_server, 0)
+    [replica] = report["loads"]
+    assert old == [{"dp_rank": 0, "num_reqs": 1, "num_waiting_reqs": 1, "num_tokens": 7}]
+    assert (replica["num_running_reqs"], replica["num_waiting_reqs"]) == (0, 1)
+    assert replica["num_total_tokens"] == report["aggregate"]["total_tokens"] == 7
+
+
+@pytest.mark.parametrize("query", ["dp_rank=1", "dp_rank=-1", "dp_rank=x", "format=prometheus"])
+def test_a_bad_query_for_the_load_is_named(tiny_server, query):
+    reply = tiny_server.get(f"/v1/loads?{query}")
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, query.partition("=")[0])

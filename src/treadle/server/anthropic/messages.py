@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from treadle.errors import RequestError
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.server.anthropic.request import read_call
 from treadle.server.chat_body import read_body, run_chat
 from treadle.text.chat import MAX_COUNTED_TOKENS, Block, ChatGeneration, Event, Reply, encode_chat
@@ -29,10 +29,10 @@ _STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"
 async def create_message(request: Request) -> Response:
     chat, settings = await read_body(request, read_call)
     started = await run_chat(request, chat, settings)
-    model = http.get_manager(request).server_args.model_name
+    model = http.model_name(request)
     message = {"id": settings.rid, "type": "message", "role": "assistant", "model": model}
     if settings.stream:
-        return http.EventStream(started.generation, _events(started, message), _error_event)
+        return streams.EventStream(started.generation, _events(started, message), _error_event)
     [reply] = started.replies
     content = [_content_block(block, block.text) for block in reply.blocks]
     return http.json_response(
@@ -54,7 +54,7 @@ def error_body(error: RequestError) -> Json:
 
 
 def _error_event(error: RequestError) -> bytes:
-    return http.sse(error_body(error), "error")
+    return streams.sse(error_body(error), "error")
 
 
 async def _events(started: ChatGeneration, message: Json) -> AsyncGenerator[bytes, None]:
@@ -96,7 +96,7 @@ def _delta(event: Event) -> Json | None:
 
 
 def _event(kind: str, **fields: object) -> bytes:
-    return http.sse({"type": kind, **fields}, kind)
+    return streams.sse({"type": kind, **fields}, kind)
 
 
 def _content_block(block: Block, text: str) -> Json:

@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 
 from treadle.errors import RequestError
-from treadle.server.keys import bearer_token
 from treadle.server.service import Service
 from treadle.text import limits
 
@@ -67,23 +66,15 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def _guarded(self, method: str, context: Any) -> AsyncIterator[None]:
         try:
             async with AsyncExitStack() as stack:
-                self._check_key(dict(context.invocation_metadata()), method in _ADMIN)
+                metadata = dict(context.invocation_metadata())
+                bearer, key = metadata.get("authorization", ""), metadata.get("x-api-key", "")
+                self._service.keys.check(bearer.encode(), key.encode(), method in _ADMIN)
                 if method not in _ADMIN:  # operators still need those in a drain
                     stack.enter_context(self._service.admit())
                 yield
         except RequestError as error:
             other = grpc.StatusCode.INTERNAL if error.status >= 500 else _CODES[400]
             await context.abort(_CODES.get(error.status, other), error.message[:_MAX_DETAILS_CHARS])
-
-    def _check_key(self, metadata: dict[str, str], is_admin: bool) -> None:
-        bearer = bearer_token(metadata.get("authorization", "").encode())
-        keys = self._service.keys
-        if not any(
-            keys.allows(key, is_admin) for key in (bearer, metadata.get("x-api-key", "").encode())
-        ):
-            needed = "admin API key" if is_admin and keys.admin else "API key"
-            message = f"a valid {needed} is needed, as the metadata 'authorization: Bearer KEY'"
-            raise RequestError(message, status=401)
 
 
 async def _write(context: Any, response: Any) -> None:

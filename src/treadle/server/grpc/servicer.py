@@ -13,21 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from treadle.config.model_files import METADATA_FILES, WEIGHT_INDEX
+from treadle.config.version import treadle_version
 from treadle.errors import RequestError
-from treadle.messages import Abort, FlushCache, Load
+from treadle.messages import Abort, FlushCache
 from treadle.server.grpc import generate
 from treadle.server.service import Service
 from treadle.text import operations
+from treadle.text.inputs import TRACE_HEADERS
 
 SERVICE_NAME = "sglang.grpc.scheduler.SglangScheduler"
 _POLL_SECONDS = 0.2
 _CHUNK_BYTES = 2**20
-_INT32_MAX = 2**31 - 1
 
 
 class SchedulerServicer:
@@ -49,8 +51,7 @@ class SchedulerServicer:
     async def Generate(
         self, request: pb.GenerateRequest, context: Any
     ) -> AsyncIterator[pb.GenerateResponse]:
-        metadata = context.invocation_metadata()
-        trace_headers = {k: v for k, v in metadata if k in ("traceparent", "tracestate")}
+        trace_headers = {k: v for k, v in context.invocation_metadata() if k in TRACE_HEADERS}
         reasoning = request.require_reasoning and generate.end_of_reasoning(self._manager.tokenizer)
         end, end_id = reasoning or (None, None)
         generation = await self._manager.submit([generate.to_input(request, end, trace_headers)])
@@ -106,46 +107,16 @@ class SchedulerServicer:
             active_requests=load.running_requests + load.queued_requests,
             is_paused=load.paused,
             uptime_seconds=(datetime.now(UTC) - self._started_at).total_seconds(),
-            sglang_version=operations.treadle_version(),
+            sglang_version=treadle_version(),
             server_type="grpc",
             start_time=self._started_at,
             max_total_num_tokens=load.max_total_tokens,
         )
 
-    async def GetLoads(self, request: pb.GetLoadsRequest, context: Any) -> pb.GetLoadsResponse:
-        load = await operations.get_load(self._manager)
-        replicas = load.replicas or [load]
-        if not 0 <= request.dp_rank < len(replicas):
-            raise RequestError(f"dp_rank must be below {len(replicas)}, not {request.dp_rank}")
-        ranks = [request.dp_rank] if request.HasField("dp_rank") else range(len(replicas))
-        return pb.GetLoadsResponse(
-            timestamp=datetime.now(UTC).isoformat(),
-            version=operations.treadle_version(),
-            dp_rank_count=len(replicas),
-            loads=[self._scheduler_load(rank, replicas[rank]) for rank in ranks],
-            aggregate=pb.AggregateMetrics(
-                total_running_reqs=load.running_requests,
-                total_waiting_reqs=load.queued_requests,
-                total_reqs=load.running_requests + load.queued_requests,
-                avg_token_usage=load.used_tokens / load.max_total_tokens,
-                avg_throughput=load.generation_throughput / len(replicas),
-            ),
-        )
-
-    def _scheduler_load(self, dp_rank: int, load: Load) -> pb.SchedulerLoad:
-        return pb.SchedulerLoad(
-            dp_rank=dp_rank,
-            num_running_reqs=load.running_requests,
-            num_waiting_reqs=load.queued_requests,
-            num_total_reqs=load.running_requests + load.queued_requests,
-            num_used_tokens=load.used_tokens,
-            num_waiting_uncached_tokens=min(load.queued_tokens, _INT32_MAX),
-            max_total_num_tokens=load.max_total_tokens,
-            max_running_requests=self._service.server_args.max_running_requests,
-            token_usage=load.used_tokens / load.max_total_tokens,
-            gen_throughput=load.generation_throughput,
-            cache_hit_rate=load.cache_hit_rate,
-        )
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: Any) -> Any:
+        dp_rank = request.dp_rank if request.HasField("dp_rank") else None
+        report = await operations.load_report(self._manager, dp_rank)
+        return ParseDict(report, pb.GetLoadsResponse(), ignore_unknown_fields=True)
 
     async def GetTokenizer(
         self, request: Any, context: Any

@@ -1,14 +1,11 @@
 """The routes that change the server. Each replies once its change holds for every worker."""
 
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from treadle.messages import Abort, Continue, FlushCache, Pause
+from treadle.messages import Continue, FlushCache
 from treadle.server import http
 from treadle.text import operations
-from treadle.text.fields import Fields
 
 router = APIRouter()
 
@@ -28,11 +25,7 @@ async def abort_request(request: Request) -> Response:
     """End the requests with exactly this `rid`, or all of them."""
     body = await http.read_json(request)
     http.note_ignored_fields(body.keys() - {"rid", "abort_all"})
-    fields = Fields(body)
-    rid, abort_all = fields.string("rid", ""), fields.boolean("abort_all")
-    if not (rid or abort_all):
-        raise fields.error("rid", "is needed, unless abort_all is true")
-    await http.get_manager(request).control(Abort(rid=None if abort_all else rid))
+    await operations.abort(http.get_manager(request), body)
     return Response()
 
 
@@ -41,10 +34,7 @@ async def pause_generation(request: Request) -> Response:
     """Stop taking steps. New requests wait in the queue."""
     body = await http.read_json(request)
     http.note_ignored_fields(body.keys() - {"mode"})
-    mode: Any = "abort" if body.get("mode") is None else body["mode"]
-    if mode not in ("abort", "retract", "in_place"):
-        raise Fields(body).must_be("mode", "abort, retract or in_place")
-    await http.get_manager(request).control(Pause(mode=mode))
+    await operations.pause(http.get_manager(request), body.get("mode"))
     return http.json_response({"message": "generation is paused", "status": "ok"})
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.text import scoring
 from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
 
@@ -22,16 +22,16 @@ async def generate(request: Request) -> Response:
     read = partial(GenerateCall, body, trace_headers=http.trace_headers(request))
     call = await http.compute(read, is_heavy=http.has_large_body(request))
     if not call.stream:
-        return http.json_response(await http.while_connected(request, call.run(manager)))
-    generation = await http.while_connected(request, call.submit(manager))
-    return http.EventStream(generation, _events(call.results(manager, generation)))
+        return http.json_response(await streams.while_connected(request, call.run(manager)))
+    generation = await streams.while_connected(request, call.submit(manager))
+    return streams.EventStream(generation, _events(call.results(manager, generation)))
 
 
 async def _events(results: AsyncGenerator[Result, None]) -> AsyncGenerator[bytes, None]:
     async with aclosing(results):
         async for result in results:
-            yield http.sse(result)
-    yield http.SSE_DONE
+            yield streams.sse(result)
+    yield streams.SSE_DONE
 
 
 @router.post("/v1/score")
@@ -40,7 +40,7 @@ async def score(request: Request) -> Response:
     body, manager = await http.read_json(request), http.get_manager(request)
     http.note_ignored_fields(body.keys() - scoring.SCORE_FIELDS - {"model"})
     work = scoring.score(manager, body, http.trace_headers(request))
-    result = await http.while_connected(request, work)
+    result = await streams.while_connected(request, work)
     return http.json_response(
         {
             "object": "scoring",

@@ -1,9 +1,12 @@
 """The routes that describe the model and the server."""
 
+import re
+
 from fastapi import APIRouter, Request, Response
 
 from treadle.server import http
 from treadle.text import operations
+from treadle.text.fields import Fields
 
 router = APIRouter()
 
@@ -26,14 +29,31 @@ async def server_info(request: Request) -> Response:
 @router.get("/get_load")
 async def get_load(request: Request) -> Response:
     """One entry per replica, for load balancers."""
-    load = await operations.get_load(http.get_manager(request))
+    report = await operations.load_report(http.get_manager(request))
     entries = [
         {
-            "dp_rank": dp_rank,
-            "num_reqs": replica.running_requests + replica.queued_requests,
-            "num_waiting_reqs": replica.queued_requests,
-            "num_tokens": replica.used_tokens + replica.queued_tokens,
+            "dp_rank": load["dp_rank"],
+            "num_reqs": load["num_total_reqs"],
+            "num_waiting_reqs": load["num_waiting_reqs"],
+            "num_tokens": load["num_total_tokens"],
         }
-        for dp_rank, replica in enumerate(load.replicas or [load])
+        for load in report["loads"]
     ]
     return http.json_response(entries)
+
+
+@router.get("/v1/loads")
+async def loads(request: Request) -> Response:
+    """The newer form of `/get_load`. `dp_rank` in the query picks one replica."""
+    query = Fields(request.query_params)
+    http.note_ignored_fields(request.query_params.keys() - {"dp_rank", "include", "format"})
+    if query.string("include", "core").lower() != "core":
+        http.note_ignored_fields(["include"])  # only the core figures exist
+    if query.string("format", "json").lower() != "json":
+        raise query.must_be("format", "json")
+    if not re.fullmatch(r"[0-9]{0,9}", dp_rank := query.string("dp_rank", "")):
+        raise query.must_be("dp_rank", "the number of a replica")
+    manager = http.get_manager(request)
+    return http.json_response(
+        await operations.load_report(manager, int(dp_rank) if dp_rank else None)
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from treadle.server import http
-from treadle.text.fields import Fields
+from treadle.text.fields import Fields, is_nested
 from treadle.text.limits import MAX_DETOKENIZE_TOKENS, MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from treadle.text.tokenizer_manager import TokenizerManager
 
@@ -51,7 +51,7 @@ def _tokenize(manager: TokenizerManager, fields: Fields) -> dict[str, Any]:
 
 def _detokenize(manager: TokenizerManager, fields: Fields) -> dict[str, Any]:
     tokens = fields.get("tokens")
-    is_batch = isinstance(tokens, list) and any(isinstance(row, list) for row in tokens[:1])
+    is_batch = is_nested(tokens)
     rows = tokens if is_batch else [tokens]
     if not all(isinstance(row, list) for row in rows):
         raise fields.must_be("tokens", "a list of token ids or a list of such lists")

@@ -7,7 +7,7 @@ from functools import partial
 from fastapi import Request, Response
 
 from treadle.messages import TokenLogprob
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.server.chat_body import Body, read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.chat_request import read_chat
@@ -33,7 +33,7 @@ async def create_chat_completion(request: Request) -> Response:
     started = await run_chat(request, call.chat, call.settings)
     if call.settings.stream:
         envelope = common.envelope(request, "chat.completion.chunk", call.id)
-        return http.EventStream(started.generation, _chunks(started, envelope, call))
+        return streams.EventStream(started.generation, _chunks(started, envelope, call))
     envelope = common.envelope(request, "chat.completion", call.id)
     usage = await _usage(started)
 
@@ -68,7 +68,7 @@ async def _chunks(
     def chunk(choice: Json, delta: Json) -> bytes:
         choice["delta"] = delta
         envelope["choices"] = [choice]
-        return http.sse(envelope)
+        return streams.sse(envelope)
 
     for reply in started.replies:
         yield chunk(_choice(started, reply, []), {"role": "assistant", "content": ""})
@@ -85,8 +85,8 @@ async def _chunks(
         elif reply.finish or delta or logprobs:
             yield chunk(choice, delta)
     if call.stream_usage:
-        yield http.sse(envelope | {"choices": [], "usage": await _usage(started)})
-    yield http.SSE_DONE
+        yield streams.sse(envelope | {"choices": [], "usage": await _usage(started)})
+    yield streams.SSE_DONE
 
 
 def _add_event(delta: Json, event: Event, call_index: int, stream_reasoning: bool) -> None:

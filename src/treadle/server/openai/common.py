@@ -16,10 +16,6 @@ from treadle.text.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 
-def model_name(request: Request) -> str:
-    return http.get_manager(request).server_args.model_name
-
-
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -29,7 +25,7 @@ def envelope(request: Request, kind: str, reply_id: str) -> Json:
         "id": reply_id,
         "object": kind,
         "created": int(time.time()),
-        "model": model_name(request),
+        "model": http.model_name(request),
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from treadle.messages import Output, TokenLogprob
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.server.chat_body import Body, read_body
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
@@ -31,7 +31,7 @@ class _Call:
 
 async def create_completion(request: Request) -> Response:
     call = await read_body(request, partial(_read_call, request))
-    return await http.while_connected(request, _answer(request, call))
+    return await streams.while_connected(request, _answer(request, call))
 
 
 def _read_call(request: Request, body: Body) -> _Call:
@@ -80,7 +80,7 @@ async def _answer(request: Request, call: _Call) -> Response:
         for index, sequence in enumerate(generation.sequences)
     ]
     if call.inputs[0].stream:
-        return http.EventStream(generation, _chunks(generation, choices, envelope, call))
+        return streams.EventStream(generation, _chunks(generation, choices, envelope, call))
     outputs = await generation.collect()
 
     def respond() -> Response:
@@ -100,10 +100,10 @@ async def _chunks(
             choice = choices[index].add(output)
         if choice["text"] or output.finish or output.logprobs:
             envelope["choices"] = [choice]
-            yield http.sse(envelope)
+            yield streams.sse(envelope)
     if call.stream_usage:
-        yield http.sse(envelope | {"choices": [], "usage": common.usage(generation)})
-    yield http.SSE_DONE
+        yield streams.sse(envelope | {"choices": [], "usage": common.usage(generation)})
+    yield streams.SSE_DONE
 
 
 class _Choice:

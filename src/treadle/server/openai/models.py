@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from treadle.errors import RequestError
 from treadle.server import http
-from treadle.server.openai.common import Json, model_name
+from treadle.server.openai.common import Json
 from treadle.text.fields import shown
 
 _STARTED_AT = int(time.time())
@@ -17,15 +17,15 @@ async def list_models(request: Request) -> Response:
 
 
 async def retrieve_model(request: Request, model: str) -> Response:
-    if model != model_name(request):
-        message = f"there is no model {shown(model)}; this server has {model_name(request)!r}"
+    if model != http.model_name(request):
+        message = f"there is no model {shown(model)}; this server has {http.model_name(request)!r}"
         raise RequestError(message, param="model", status=404, code="model_not_found")
     return http.json_response(_card(request))
 
 
 def _card(request: Request) -> Json:
     return {
-        "id": model_name(request),
+        "id": http.model_name(request),
         "object": "model",
         "created": _STARTED_AT,
         "owned_by": "treadle",

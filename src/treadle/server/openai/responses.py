@@ -8,7 +8,7 @@ from itertools import chain, count
 from fastapi import Request, Response
 
 from treadle.errors import RequestError
-from treadle.server import http
+from treadle.server import http, streams
 from treadle.server.chat_body import read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
@@ -23,9 +23,9 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 async def create_response(request: Request) -> Response:
     call = await read_body(request, ResponsesCall)
     started = await run_chat(request, call.chat, call.settings)
-    writer = _ResponseWriter(call, started, common.model_name(request))
+    writer = _ResponseWriter(call, started, http.model_name(request))
     if call.settings.stream:
-        return http.EventStream(started.generation, writer.events(), writer.failure)
+        return streams.EventStream(started.generation, writer.events(), writer.failure)
     return http.json_response(await writer.finished())
 
 
@@ -93,7 +93,7 @@ class _ResponseWriter:
 
     def _event(self, name: str, **fields: object) -> bytes:
         kind = f"response.{name}"
-        return http.sse(
+        return streams.sse(
             {"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind
         )
 

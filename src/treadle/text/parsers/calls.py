@@ -4,7 +4,6 @@ Each reader says whether it found a call. Until it knows the tool's name it emit
 that its caller can rewind and show the text as prose.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 import msgspec
 
 from treadle.text.conversation import Tool
+from treadle.text.parsers.notation import PYTHON_WORDS, dump
 from treadle.text.parsers.pieces import PieceWriter
 from treadle.text.parsers.scanner import Parse, Scanner
 
@@ -20,7 +20,6 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _BARE_WORD = re.compile(r"[\w.+-]*")
 _XML_NAME = re.compile(r"[^<>\n]*")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -68,7 +67,7 @@ class CallReader:
         self.writer.arguments("{")
         separator = ""
         while (key := (yield from self._xml_key())) is not None:
-            self.writer.arguments(f"{separator}{_dump(key)}: ")
+            self.writer.arguments(f"{separator}{dump(key)}: ")
             separator = ", "
             if not (yield from self._xml_value(self._parameter_types(name, key))):
                 return True
@@ -142,12 +141,12 @@ class CallReader:
         yield from self.scanner.accept("\n")
         if types == {"string"}:
             write('"')
-            end = yield from self.scanner.until(ends, lambda text: write(_dump(text)[1:-1]))
+            end = yield from self.scanner.until(ends, lambda text: write(dump(text)[1:-1]))
             rest = '"'
         else:
             parts: list[str] = []
             end = yield from self.scanner.until(ends, parts.append)
-            rest = _dump(_typed("".join(parts), types))
+            rest = dump(_typed("".join(parts), types))
         if end is None and self.scanner.was_cut_here:
             return False
         write(rest)
@@ -176,7 +175,7 @@ def _declared_types(schema: Any) -> set[str]:
 def _typed(text: str, types: set[str]) -> Any:
     """XML does not quote its values, so the tool's schema decides whether 7 is "7"."""
     try:
-        value = msgspec.json.decode(_PYTHON_WORDS.get(text.strip(), text))
+        value = msgspec.json.decode(PYTHON_WORDS.get(text.strip(), text))
     except (ValueError, RecursionError):
         return text
     is_declared = types & _JSON_TYPES.get(type(value), set())
@@ -188,7 +187,3 @@ def _as_string(raw: str) -> str | None:
         return msgspec.json.decode(raw, type=str)
     except ValueError:
         return None
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

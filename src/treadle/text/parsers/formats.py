@@ -1,6 +1,5 @@
 """The tool-call formats. Each can be read, written into a prompt, and enforced by a grammar."""
 
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,12 +9,12 @@ from treadle.text.conversation import Tool, ToolCall
 from treadle.text.parsers import gemma
 from treadle.text.parsers.calls import CallReader
 from treadle.text.parsers.lark import LarkBuilder, arguments_schema
+from treadle.text.parsers.notation import ANNOTATIONS, dump, listed_properties
 from treadle.text.parsers.scanner import Parse
 
 _MISTRAL_NAME = re.compile(r"[^\s\[{]*")
 _GEMMA_NAME = re.compile(r"[^\s<{]*")
 _MISTRAL_CALL_ID = re.compile(r"\w*")
-_ANNOTATIONS = {"type", "description", "title", "default", "examples"}
 
 
 class ToolFormat(ABC):
@@ -87,15 +86,12 @@ class QwenXml(Hermes):
     def _parameter_rules(self, lark: LarkBuilder, tool: Tool) -> list[str] | None:
         """None if only a JSON body can be held to this schema."""
         schema = arguments_schema(tool)
-        properties, required = schema.get("properties"), schema.get("required", [])
-        structure = schema.keys() - _ANNOTATIONS - {"$schema", "properties", "required"}
+        structure = schema.keys() - ANNOTATIONS - {"properties", "required"}
         if structure != {"additionalProperties"} or schema["additionalProperties"] is not False:
             return None
-        if not isinstance(properties, dict) or not isinstance(required, list):
+        if not (listed := listed_properties(schema)):
             return None
-        if not all(isinstance(key, str) and key in properties for key in required):
-            return None
-        rules = []
+        (properties, required), rules = listed, []
         for key, value in properties.items():
             if (rule := self._value_rule(lark, value, tool.strict)) is None:
                 return None
@@ -110,7 +106,7 @@ class QwenXml(Hermes):
             return f"{lark.arguments(schema, strict)} {lark.text(end)}"
         if kind != "string":
             return None
-        limits = schema.keys() - _ANNOTATIONS
+        limits = schema.keys() - ANNOTATIONS
         if limits == {"enum"} and isinstance(schema["enum"], list) and schema["enum"]:
             return lark.one_of([lark.text(f"{value}{end}") for value in schema["enum"]])
         return None if limits else lark.anything_through(end)
@@ -167,7 +163,7 @@ class Mistral(ToolFormat):
         return True
 
     def write(self, call: ToolCall) -> str:
-        return f"[TOOL_CALLS]{call.name}[ARGS]{_dump(call.arguments)}"
+        return f"[TOOL_CALLS]{call.name}[ARGS]{dump(call.arguments)}"
 
     def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
         arguments = lark.arguments(arguments_schema(tool), tool.strict)
@@ -232,7 +228,7 @@ def tool_formats(template_source: str) -> dict[str, ToolFormat]:
 
 def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
     """The system text that offers tools to a model whose template does not."""
-    listing = "\n".join(_dump(tool.definition) for tool in tools)
+    listing = "\n".join(dump(tool.definition) for tool in tools)
     example = tool_format.write(ToolCall("", "tool_name", {"argument_name": "value"}))
     return (
         f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
@@ -241,17 +237,13 @@ def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
 
 
 def _json_call(call: ToolCall, key: str) -> str:
-    return _dump({"name": call.name, key: call.arguments})
+    return dump({"name": call.name, key: call.arguments})
 
 
 def _json_call_rule(lark: LarkBuilder, tool: Tool, key: str) -> str:
-    head = lark.text(f'{{"name": {_dump(tool.name)}, "{key}": ')
+    head = lark.text(f'{{"name": {dump(tool.name)}, "{key}": ')
     return f'{head} {lark.arguments(arguments_schema(tool), tool.strict)} "}}"'
 
 
 def _unquoted(value: Any) -> str:
-    return value if isinstance(value, str) else _dump(value)
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else dump(value)

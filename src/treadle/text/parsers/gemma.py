@@ -1,21 +1,19 @@
 """Gemma 4's notation for a call's arguments: JSON with bare keys, and strings between markers."""
 
-import json
 import re
 from typing import Any
 
 import msgspec
 
 from treadle.text.parsers.lark import LarkBuilder
+from treadle.text.parsers.notation import ANNOTATIONS, PYTHON_WORDS, dump, listed_properties
 from treadle.text.parsers.scanner import Emit, Parse, Scanner
 
 QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"[^:,<{}\[\]]*")
 _BARE_VALUE = re.compile(r"[^,<}\]]*")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _CLOSERS = {"{": "}", "[": "]"}
-_ANNOTATIONS = {"$schema", "type", "description", "title", "default", "examples"}
 _OBJECT_KEYS = {"properties", "required", "additionalProperties"}
 
 
@@ -25,7 +23,7 @@ def write_value(value: Any) -> str:
         return f"{{{','.join(members)}}}"
     if isinstance(value, list):
         return f"[{','.join(map(write_value, value))}]"
-    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else _dump(value)
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dump(value)
 
 
 def read_object(scanner: Scanner, emit: Emit) -> Parse[None]:
@@ -44,7 +42,7 @@ def read_object(scanner: Scanner, emit: Emit) -> Parse[None]:
         if closers[-1] == "}":
             if (key := (yield from _read_key(scanner))) is None:
                 break
-            emit(f"{separator}{_dump(key)}: ")
+            emit(f"{separator}{dump(key)}: ")
             separator = ""
         yield from scanner.space()
         if (opener := (yield from scanner.peek())) in _CLOSERS:
@@ -78,14 +76,14 @@ def _read_scalar(scanner: Scanner, emit: Emit, lead: str) -> Parse[bool]:
     """Marked strings, which may be whole files, are streamed. False if no whole value came."""
     if (yield from scanner.accept(QUOTE)):
         emit(f'{lead}"')
-        end = yield from scanner.until([QUOTE], lambda text: emit(_dump(text)[1:-1]))
+        end = yield from scanner.until([QUOTE], lambda text: emit(dump(text)[1:-1]))
         lead, value, may_be_cut = "", '"', end is None
     elif (yield from scanner.peek()) == '"':
-        value, may_be_cut = _dump((yield from _read_json_string(scanner))), True
+        value, may_be_cut = dump((yield from _read_json_string(scanner))), True
         yield from scanner.peek()
     elif word := (yield from scanner.span(_BARE_VALUE)).strip():
-        word = _PYTHON_WORDS.get(word, word)
-        value, may_be_cut = word if _LITERAL.fullmatch(word) else _dump(word), True
+        word = PYTHON_WORDS.get(word, word)
+        value, may_be_cut = word if _LITERAL.fullmatch(word) else dump(word), True
     else:
         return False
     if may_be_cut and scanner.was_cut_here:
@@ -109,7 +107,7 @@ def value_rule(lark: LarkBuilder, schema: Any, strict: bool) -> str | None:
     kind = schema.get("type") if isinstance(schema, dict) else None
     if kind in ("integer", "number", "boolean", "null"):
         return lark.arguments(schema, strict)
-    limits = schema.keys() - _ANNOTATIONS if kind else None
+    limits = schema.keys() - ANNOTATIONS if kind else None
     if kind == "string" and not limits:
         return f"{lark.text(QUOTE)} {lark.anything_through(QUOTE)}"
     if kind == "string" and limits == {"enum"} and isinstance(schema["enum"], list):
@@ -118,19 +116,17 @@ def value_rule(lark: LarkBuilder, schema: Any, strict: bool) -> str | None:
     if kind == "array" and limits == {"items"}:
         item = value_rule(lark, schema["items"], strict)
         return item and lark.rule(f'"[" ({item} ("," {item})*)? "]"')
-    if kind == "object" and schema.keys() - _ANNOTATIONS <= _OBJECT_KEYS:
+    if kind == "object" and schema.keys() - ANNOTATIONS <= _OBJECT_KEYS:
         return _object_rule(lark, schema, strict)
     return None
 
 
 def _object_rule(lark: LarkBuilder, schema: dict[str, Any], strict: bool) -> str | None:
     """The listed members, in the alphabetical order in which the model was taught to write."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
+    if not (listed := listed_properties(schema)):
         return None
+    properties, required = listed
     if schema.get("additionalProperties") or not (properties or "additionalProperties" in schema):
-        return None
-    if not all(isinstance(key, str) and key in properties for key in required):
         return None
     # Going backwards: `alone` is what may follow the brace, and `rest` what may follow a member.
     alone, rest = "", ""
@@ -145,7 +141,3 @@ def _object_rule(lark: LarkBuilder, schema: dict[str, Any], strict: bool) -> str
             alone = lark.rule(f"{member} {rest} | {alone}" if alone else f"{member}?")
             rest = lark.rule(f'("," {member})? {rest}')
     return lark.rule(f'"{{" {alone} "}}"')
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

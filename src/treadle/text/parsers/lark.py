@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.text.conversation import Tool
+from treadle.text.parsers.notation import dump, listed_properties
 
 ANY_TEXT = "/(?s:.*)/"
 # The spacing of the templates' `tojson`, so that a call that is sent back is still in the cache.
@@ -37,7 +38,7 @@ class LarkBuilder:
 
     def text(self, text: str) -> str:
         return " ".join(
-            f"<[{self._marker_ids[part]}]>" if self.is_token(part) else _quoted(part)
+            f"<[{self._marker_ids[part]}]>" if self.is_token(part) else dump(part)
             for part in self._markers.split(text)
             if part
         )
@@ -46,10 +47,10 @@ class LarkBuilder:
         """Free text, up to and including the first `marker`."""
         if self.is_token(marker):
             return self.rule(f"{ANY_TEXT} {self.text(marker)}")
-        return self.rule(f"{ANY_TEXT} {_quoted(marker)}", "[lazy]")
+        return self.rule(f"{ANY_TEXT} {dump(marker)}", "[lazy]")
 
     def anything_not_starting_with(self, starts: Sequence[str]) -> str:
-        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(_quoted, starts))
+        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(dump, starts))
         self._rules.append(rf"{name}: /\s*\S(?s:.*)/ & ~(/\s*/ ({options}) {ANY_TEXT})")
         return name
 
@@ -64,16 +65,6 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
     schema = {key: value for key, value in tool.parameters.items() if value is not None}
     if not schema:
         schema["properties"] = {}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in listed for key in required)
-        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    ):
+    if listed_properties(schema) and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         schema.setdefault("additionalProperties", False)
     return {"type": "object"} | schema
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

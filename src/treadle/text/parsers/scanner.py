@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from treadle.text.partial_match import start_of_partial
+
 T = TypeVar("T")
 Parse = Generator[None, None, T]
 Emit = Callable[[str], None]
@@ -98,7 +100,7 @@ class Scanner:
                 self._emit_to(at, emit)
                 self._position += len(marker)
                 return marker
-            held = self._start_of_partial(markers)
+            held = start_of_partial(self._text, self._position, markers)
             if self._ended:
                 self._emit_to(held if self._cut else len(self._text), emit)
                 self._position = len(self._text)
@@ -122,16 +124,6 @@ class Scanner:
             if match and depth <= 0 and not in_string:
                 return True
         return False
-
-    def _start_of_partial(self, markers: Sequence[str]) -> int:
-        """Where the tail that could still become a marker begins."""
-        end = start = len(self._text)
-        for marker in markers:
-            at = self._text.find(marker[0], max(self._position, end - len(marker) + 1), start)
-            while at >= 0 and not marker.startswith(self._text[at:]):
-                at = self._text.find(marker[0], at + 1, start)
-            start = at if at >= 0 else start
-        return start
 
     def _emit_to(self, end: int, emit: Emit) -> None:
         if end > self._position:

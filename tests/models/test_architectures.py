@@ -71,3 +71,10 @@ def test_real_weights_match_transformers(name):
     for backend, tolerance in (("cpu", 0.02), ("torch", 1e-3)):
         found = score(load(name, backend=backend), token_ids, wanted)
         assert np.abs(found - expected[:, wanted]).max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("family", "threads", "tokens"), [("qwen3", 1, 64), ("qwen3", 3, 96), ("qwen3_moe", 1, 128)]
+)
+def test_threads_and_experts_take_more_tokens_to_fill_a_step(tiny_family, family, threads, tokens):
+    assert load(tiny_family(family)[0], threads).ample_tokens_per_step == tokens

@@ -54,6 +54,7 @@ class FakeRunner:
         self.max_steps_in_flight = 2 if runs_ahead else max_steps_in_flight
         self.runs_ahead = runs_ahead
         self.free_tokens_per_step = free_tokens_per_step
+        self.ample_tokens_per_step = 64
         self.cache_traits = CacheTraits(window, (TURN_END,))
         self.model = model
         self.weights = "first"

@@ -6,7 +6,8 @@ from tests.scheduler.rig import continuation, request, text
 from treadle.scheduler.waiting_queue import MAX_OVERTAKES
 
 
-def test_steps_mix_decoding_with_full_prompt_chunks(rig):
+def test_steps_mix_decoding_with_full_prompt_chunks(make_rig):
+    rig = make_rig(chunked_prefill_size=256)
     rig.run(*(request(str(i), text(128), 64) for i in range(16)))
     sizes = [sum(work.end - work.start for work in step) for step in rig.runner.steps]
     assert sizes[:8] == [256 + 2 * step for step in range(8)]
@@ -29,7 +30,7 @@ def test_a_long_prompt_holds_up_neither_streams_nor_shorter_requests(make_rig, l
     rig.submit(*(request(f"long {i}", text(30_000)) for i in range(long_prompts)))
     rig.turn(3)
     rig.submit(request("short", text(size), 1))
-    rig.turn(-(-size // 128))
+    rig.turn(-(-size // 32))
     assert rig.has_ended("short")
     assert len(rig["stream"].token_ids) == len(rig.runner.steps)
 
@@ -123,3 +124,15 @@ def test_preemption(make_rig, priority, victim, spared, disable_radix_cache):
     for key, prompt in prompts.items():
         assert rig[key].token_ids == continuation(prompt, 80)
         assert rig[key].cached_tokens == 0  # its own pages are no hit
+
+
+@pytest.mark.parametrize(("given", "alone", "beside"), [(None, 256, 64), (100, 100, 100)])
+def test_prompt_chunks_are_short_while_a_request_decodes(make_rig, given, alone, beside):
+    rig = make_rig(chunked_prefill_size=given)
+    rig.submit(request("stream", text(4), 3))
+    rig.turn()
+    rig.submit(request("long", text(1000)))
+    rig.turn(2)
+    assert rig.has_ended("stream") and rig.computed("long") == 2 * beside
+    rig.turn()
+    assert rig.computed("long") == 2 * beside + alone

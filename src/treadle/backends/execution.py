@@ -37,7 +37,8 @@ class Backend(Protocol):
 
     forward_rows: int  # most tokens in a call of `forward`
     logit_rows: int  # most draws in a call of `sample`
-    free_tokens_per_step: int
+    free_tokens_per_step: int  # these two are for a dense model; see `Runner`
+    ample_tokens_per_step: int
     runs_ahead: bool
 
     def describe(self) -> dict[str, object]: ...

@@ -45,6 +45,12 @@ class ModelConfig:
         return index < round(count / 8) or index >= count - count // 10
 
     @property
+    def expert_sparsity(self) -> int:
+        """Of how many tokens one reaches a given expert. It is 1 for a dense model."""
+        experts = max(layer.experts for layer in self.layers)
+        return experts // self.raw.size("num_experts_per_tok") if experts else 1
+
+    @property
     def layer_caches(self) -> list[LayerCache]:
         return [layer.cache for layer in self.layers]
 

@@ -108,7 +108,9 @@ class ServerArgs:
     )
 
     chunked_prefill_size: int | None = _scheduling(
-        None, "most prompt tokens in one step (default: 256, or 2048 on a GPU)", positive=True
+        None,
+        "most prompt tokens in one step (default: 256, fewer beside streams; 2048 on a GPU)",
+        positive=True,
     )
     schedule_policy: Literal["fcfs", "lpm"] = _scheduling(
         "fcfs", "who starts next: the first to come, or the longest cached prefix"

@@ -80,6 +80,10 @@ class Runner(Protocol):
     def free_tokens_per_step(self) -> int:
         """About how many tokens a step holds before arithmetic, not memory, sets its time."""
 
+    @property
+    def ample_tokens_per_step(self) -> int:
+        """About how many tokens a step needs for prompts to run at nearly their full speed."""
+
     def describe(self) -> dict[str, object]:
         """Facts for the start-up log and the server info: kernels, threads, weight bytes."""
 

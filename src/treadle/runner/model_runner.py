@@ -78,6 +78,7 @@ class ModelRunner:
         self._load(config, model_path, revision, load_format)
         self.cache_traits = CacheTraits.of(config)
         self.free_tokens_per_step = self._backend.free_tokens_per_step
+        self.ample_tokens_per_step = self._backend.ample_tokens_per_step * config.expert_sparsity
         self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
         self.max_steps_in_flight = 2 if self.runs_ahead else 1
         self._rules: dict[str, Rules] = {}

@@ -12,8 +12,9 @@ from treadle.runner.interface import Runner
 class Limits:
     context: int  # at most the pool, so that a request can always finish alone
     requests: int  # at most `tokens`, so that each can always decode
-    tokens: int  # per step, as are the next two
+    tokens: int  # per step, as are the next three
     prompt_tokens: int
+    prompt_tokens_beside_decodes: int  # every stream waits for such a step
     free_tokens: int  # drafts fill a step up to this size only
     draft_tokens: int  # per request; 0 is no speculation
     stages: int  # the steps in flight that work at once
@@ -22,11 +23,14 @@ class Limits:
     @classmethod
     def of(cls, args: ServerArgs, runner: Runner) -> Self:
         assert args.context_length and args.max_running_requests, "the arguments are not planned"
+        prompt_tokens = min(args.prompt_tokens_per_step, args.max_tokens)
+        beside_decodes = args.chunked_prefill_size or runner.ample_tokens_per_step
         return cls(
             context=args.context_length,
             requests=args.max_running_requests,
             tokens=args.max_tokens,
-            prompt_tokens=min(args.prompt_tokens_per_step, args.max_tokens),
+            prompt_tokens=prompt_tokens,
+            prompt_tokens_beside_decodes=min(beside_decodes, prompt_tokens),
             free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
             stages=1 if runner.runs_ahead else runner.max_steps_in_flight,

@@ -52,6 +52,7 @@ class CpuBackend:
     ) -> None:
         self._kernels = choose_kernels()
         self._threads = threads
+        self.ample_tokens_per_step = 32 * max(threads, 2)
         self._cpu = _native.Cpu(self._kernels, threads)
         self._quantization = quantization
         self._collectives = collectives

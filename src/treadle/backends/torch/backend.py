@@ -54,6 +54,7 @@ class TorchBackend:
         self.forward_rows = self._device.forward_rows
         self.logit_rows = self._device.logit_rows
         self.free_tokens_per_step = self._device.free_tokens_per_step
+        self.ample_tokens_per_step = self.forward_rows
         self._ops_type = TorchOps
         if self._device.is_gpu:
             from treadle.backends.torch.fused_ops import FusedOps  # needs Triton

@@ -50,6 +50,7 @@ class ParallelRunner:
     def __init__(self, local: ModelRunner, peers: Peers, stages: int) -> None:
         self.cache_traits = local.cache_traits
         self.free_tokens_per_step = local.free_tokens_per_step
+        self.ample_tokens_per_step = local.ample_tokens_per_step
         self.max_steps_in_flight = stages
         self._local, self._peers = local, peers
         self._followers = range(_LEADER + 1, peers.size)

@@ -1,10 +1,13 @@
 """Grammars on checkpoints as they are published, and with many requests."""
 
+import shutil
+
 import pytest
 
 from tests.scheduler.rig import request
 from tests.servers import REAL_MODEL
 from treadle.config.model_files import fetch_metadata
+from treadle.errors import RequestError
 from treadle.messages import Grammar
 from treadle.runner.grammar.grammars import Grammars
 
@@ -53,3 +56,22 @@ def test_requests_share_a_compiled_grammar_but_not_their_places_in_it():
     for key in "yz":
         grammars.remove(key)
     assert not (grammars._names or grammars._users or grammars._states or grammars._requests)
+
+
+def test_a_token_holds_even_if_nothing_can_follow_it():
+    grammars = started(f"start: <[{A}]> NONE\nNONE: /x+/ & /y+/")
+    grammars.advance({"k": A})
+    with pytest.raises(RequestError, match="cannot be followed"):
+        grammars.mask("k")
+    assert not grammars.is_finished("k")
+
+
+def test_a_tokenizer_that_could_not_be_read_is_tried_again(tmp_path):
+    grammars = Grammars(tmp_path, TOKENS, [END_OF_TURN])
+    grammars.add(request("early", [1], sampling={"grammar": Grammar("start: /a+/")}))
+    with pytest.raises(RequestError, match=r"has no tokenizer\.json"):
+        grammars.mask("early")
+    grammars.remove("early")
+    shutil.copy(fetch_metadata(REAL_MODEL) / "tokenizer.json", tmp_path)
+    grammars.add(request("late", [1], sampling={"grammar": Grammar("start: /a+/")}))
+    assert allows(grammars, "late", A)

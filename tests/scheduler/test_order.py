@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.scheduler.fake_runner import FakeRunner
 from tests.scheduler.rig import continuation, request, text
 from treadle.scheduler.waiting_queue import MAX_OVERTAKES
 
@@ -136,3 +137,12 @@ def test_prompt_chunks_are_short_while_a_request_decodes(make_rig, given, alone,
     assert rig.has_ended("stream") and rig.computed("long") == 2 * beside
     rig.turn()
     assert rig.computed("long") == 2 * beside + alone
+
+
+def test_prompt_chunks_are_short_while_a_stream_is_in_another_stage(make_rig):
+    rig = make_rig(runner=FakeRunner(256, max_steps_in_flight=4))
+    rig.submit(request("stream", text(4), 100))
+    rig.turn(5)
+    rig.submit(request("long", text(1000)))
+    rig.turn(10)
+    assert {work.end - work.start for work in rig.work("long")} == {64}

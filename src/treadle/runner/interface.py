@@ -57,6 +57,7 @@ class ChunkResult:
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     grammar_finished: bool = False  # the grammar allows nothing more: the request stops
     error: str | None = None  # this request alone has failed
+    error_status: int = 500
 
 
 class Runner(Protocol):

@@ -230,7 +230,7 @@ class ModelRunner:
             try:
                 result.grammar_finished = self._grammars.is_finished(key)
             except RequestError as error:
-                result.error = error.message
+                result.error, result.error_status = error.message, error.status
 
     def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> Draw:
         request, sampling = chunk.request, chunk.request.sampling
@@ -249,7 +249,7 @@ class ModelRunner:
             try:
                 mask = self._grammars.mask(request.key)
             except RequestError as error:
-                result.error = error.message
+                result.error, result.error_status = error.message, error.status
         return rules, position, CHOOSE, history, mask
 
     def _record(

@@ -197,7 +197,8 @@ class Batcher:
     def _add_prompts(self, step: Step, prompts: list[Sequence]) -> None:
         """Half of the budget is kept for the oldest prompt. The rest goes to the most urgent."""
         limits = self.limits
-        most = limits.prompt_tokens_beside_decodes if step.decodes else limits.prompt_tokens
+        has_streams = len(self.running) > len(self._prefilling)  # in this step or one in flight
+        most = limits.prompt_tokens_beside_decodes if has_streams else limits.prompt_tokens
         budget = min(most, limits.tokens - step.decodes)
         self._stalled = False  # the backlog shrinks
         self._odd_step = not self._odd_step  # so that even a budget of one token is shared

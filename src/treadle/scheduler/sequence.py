@@ -62,7 +62,7 @@ class Sequence:
     def advance(self, end: int, result: ChunkResult) -> Finish | None:
         """Take in the result of a chunk that ran up to `end`. Return why it ends, if it does."""
         if result.error is not None:
-            return Finish("abort", message=result.error, status=500)
+            return Finish("abort", message=result.error, status=result.error_status)
         self.computed = end
         if self.score_from is not None and result.prompt_logprobs:
             self.prompt_logprobs += result.prompt_logprobs

@@ -125,3 +125,10 @@ def test_bodies_as_people_write_them_work_like_clean_ones(tiny_server):
 )
 def test_the_other_routes_name_their_bad_fields(tiny_server, path, body, name):
     assert refusal(tiny_server.post(path, body))["param"] == name
+
+
+def test_a_grammar_that_needs_a_byte_without_a_token_is_the_requests_fault(tiny_server):
+    """This vocabulary has none for 0xF1, with which the character starts."""
+    body = {"text": "a", "sampling_params": {"regex": "b\U0006e000"}}
+    reply = tiny_server.post("/generate", body)
+    assert reply.status_code == 400 and "with this model's tokens" in reply.text

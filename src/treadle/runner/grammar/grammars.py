@@ -13,7 +13,7 @@ from treadle.runner.grammar.protocol import Advance, Compile, Forget, Order, Set
 
 logger = logging.getLogger(__name__)
 
-_PROCESS_DIED = State(error="the grammar process died; see the server's log")
+_PROCESS_DIED = State(error="the grammar process died; see the server's log", status=500)
 
 
 class Grammars:
@@ -80,7 +80,8 @@ class Grammars:
 
     def is_finished(self, key: str) -> bool:
         """Whether the grammar allows nothing more."""
-        return _checked(self._state(key, with_mask=False)).is_finished
+        state = self._state(key, with_mask=False)
+        return not state.only_mask_failed and _checked(state).is_finished
 
     def _known_state(self, key: str) -> State | None:
         return self._states[key if key in self._states else self._requests[key][1]]
@@ -122,5 +123,5 @@ class Grammars:
 
 def _checked(state: State) -> State:
     if state.error:
-        raise RequestError(state.error)
+        raise RequestError(state.error, status=state.status)
     return state

@@ -41,7 +41,8 @@ class _Matchers:
         self._link, self._sending = link, Lock()
         self._mask_bytes = 4 * -(-setup.vocab_size // 32)
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS)
-        self._tokenizer = self._threads.submit(_load_tokenizer, setup)
+        self._setup, self._loading = setup, Lock()
+        self._tokenizer: LLTokenizer | None = None
         self._compiled: dict[str, Future[LLMatcher | None]] = {}
         self._matchers: dict[str, LLMatcher] = {}
 
@@ -62,10 +63,12 @@ class _Matchers:
     def _compile(self, order: Compile) -> LLMatcher | None:
         matcher, limits = None, LLParserLimits(verbose_errors=False)
         try:
-            matcher = LLMatcher(self._tokenizer.result(), order.source, log_level=0, limits=limits)
+            with self._loading:
+                self._tokenizer = self._tokenizer or _load_tokenizer(self._setup)
+            matcher = LLMatcher(self._tokenizer, order.source, log_level=0, limits=limits)
             state = self._with_mask(matcher)
         except (ModelError, ValueError) as error:
-            state = State(error=f"grammars cannot use this model's tokenizer: {error}")
+            state = State(error=f"grammars cannot use this model's tokenizer: {error}", status=500)
         except BaseException:  # a Rust panic is no Exception, and nobody else would see it
             _exit_on_failure()
         self._send({order.name: state})
@@ -83,7 +86,7 @@ class _Matchers:
     def _with_mask(self, matcher: LLMatcher) -> State:
         # A tokenizer may be larger or smaller than its model.
         mask = matcher.compute_bitmask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
-        return State(mask, error=_error_of(matcher))
+        return State(mask, error=_error_of(matcher), only_mask_failed=matcher.is_error())
 
     def _send(self, answer: Answer) -> None:
         with self._sending, suppress(ConnectionError):  # the next read finds the socket closed
@@ -104,7 +107,7 @@ def _error_of(matcher: LLMatcher) -> str | None:
     if not matcher.is_error():
         return None
     reason = matcher.get_error().strip().partition("\n")[0]
-    return f"the grammar cannot be followed: {reason}"
+    return f"the grammar cannot be followed with this model's tokens: {reason}"
 
 
 def _exit_on_failure() -> NoReturn:

@@ -38,6 +38,8 @@ class State(msgspec.Struct, array_like=True):
     mask: bytes = b""  # empty while it is being computed
     is_finished: bool = False
     error: str | None = None
+    status: int = 400  # HTTP's, for the error
+    only_mask_failed: bool = False  # the last token holds, and may be the reply's last anyway
 
     @property
     def awaits_mask(self) -> bool:

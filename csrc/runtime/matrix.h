@@ -13,8 +13,8 @@ namespace treadle {
 struct MatrixSpec {
     int rows, columns;
     Format format;
-    std::vector<DataType>
-        block_types;  // all that a coded matrix will be filled from; floats go as Q8_0
+    // All that a coded matrix will be filled from; floats go as Q8_0.
+    std::vector<DataType> block_types;
     Activation activation;
     bool gated;  // the first half of the rows are the gates of the second half
 };

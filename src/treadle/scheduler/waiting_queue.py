@@ -2,14 +2,16 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from treadle.scheduler.policies import POLICIES
 from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.sequence import Sequence
 
 MAX_OVERTAKES = 16  # the oldest request goes next once this many have started before it
-LPM_WINDOW = 128  # how far down the queue `lpm` looks for a cached prefix
+_SCORED = 128  # how far down the queue a policy looks
 
 
 class _Place(NamedTuple):
@@ -25,7 +27,7 @@ class WaitingQueue:
     def __init__(self, cache: RadixCache, policy: str) -> None:
         self.tokens = 0
         self._cache = cache
-        self._window = LPM_WINDOW if policy == "lpm" else 1
+        self._score = POLICIES[policy]
         self._preempted: OrderedDict[Sequence, None] = OrderedDict()
         self._by_arrival: OrderedDict[Sequence, tuple[_Place, _Place]] = OrderedDict()
         self._by_rank: list[_Place] = []
@@ -59,10 +61,10 @@ class WaitingQueue:
     def first(self) -> Sequence:
         """The policy's choice among those that have never run."""
         head = self._by_rank[0]
-        if self._window == 1:
+        if self._score is None:
             return head.sequence
-        peers = (place.sequence for place in self._by_rank[: self._window] if place[:2] == head[:2])
-        return max(peers, key=lambda peer: len(peer.token_ids) - self._cache.uncached_tokens(peer))
+        peers = (place.sequence for place in self._by_rank[:_SCORED] if place[:2] == head[:2])
+        return max(peers, key=partial(self._score, self._cache))
 
     def shortest(self) -> Sequence:
         """Of the highest priority, the one that had the fewest uncached tokens on arrival."""

@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.server.native.helpers import generate, greedy, paused, wait_for_requests
@@ -30,6 +31,13 @@ def grammar_process(server):
 def test_the_scheduler_never_loads_llguidance(server):
     pids = grammar_process(server).pid, server.children()["scheduler"].pid
     assert ["llguidance" in Path(f"/proc/{pid}/maps").read_text() for pid in pids] == [True, False]
+
+
+def test_it_cannot_take_the_memory_that_the_server_needs(server):
+    process = grammar_process(server)
+    assert Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
+    limit, _ = process.rlimit(psutil.RLIMIT_DATA)
+    assert 0 < limit - process.memory_info().data < 0.51 * psutil.virtual_memory().total
 
 
 def test_others_are_served_for_as_long_as_a_grammar_takes(server):

@@ -1,6 +1,7 @@
 """Servers under real cgroup limits. Each group is made inside this process's own, and removed."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -67,6 +68,21 @@ def test_a_full_cache_stays_within_the_memory_limit(hungry_model):
         generate(server, greedy(regex="[a-c]{3}"), text="a")  # its processes must fit too
         assert server.children()["scheduler"].memory_info().rss > pool
         assert server.get("/health_generate").status_code == 200
+
+
+def test_grammars_that_would_fill_the_container_are_refused(tiny_model):
+    def ask(letter):
+        params = greedy(regex="((" + letter + "{1000}){1000}){1000}")  # about 180 MiB to compile
+        return server.request_afresh("POST", "/generate", {"text": "a", "sampling_params": params})
+
+    with memory_limit(512 * MIB) as options, serve(tiny_model, **options) as server:
+        with ThreadPoolExecutor(8) as threads:
+            for reply in threads.map(ask, "abcdefgh"):
+                assert reply.status_code == 400
+                assert "regex is too large" in reply.text
+        assert len(generate(server, greedy(regex="[a-c]{3}"), text="a")["text"]) == 3
+        files = (Path(options["env"]["GROUP"], f"memory.{n}") for n in ("oom_control", "events"))
+        assert "oom_kill 0" in next(filter(Path.exists, files)).read_text().splitlines()
 
 
 def test_a_pool_beyond_the_memory_limit_is_refused(hungry_model):

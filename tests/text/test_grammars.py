@@ -168,6 +168,15 @@ def test_a_schema_that_overflows_the_stack_is_refused(parts):
         parts.compile(json_schema={"$ref": "#/$defs/d0", "$defs": links | {"d20000": {}}})
 
 
+def test_without_free_memory_a_large_schema_compiles_and_a_huge_regex_does_not(parts, monkeypatch):
+    monkeypatch.setattr("treadle.text.grammars.available_memory", lambda: 0)
+    assert parts.compile(
+        json_schema={"properties": {f"p{i}": {"type": "string"} for i in range(1000)}}
+    )
+    with pytest.raises(RequestError, match=r"regex is too large .* in 32 MiB"):
+        parts.compile(regex="((a{1000}){1000}){1000}")
+
+
 def test_a_slow_grammar_is_ended(parts, monkeypatch):
     monkeypatch.setattr(limits, "MAX_GRAMMAR_SECONDS", 1)
     with pytest.raises(RequestError, match="regex takes more than 1 s to compile"):

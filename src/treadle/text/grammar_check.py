@@ -1,16 +1,14 @@
 """The short-lived process that translates and tries out one grammar: a job in, a verdict out.
 
-A grammar can overflow llguidance's stack or keep it busy for minutes, and only a process can be
-ended. This one has less stack and memory than the scheduler, so what passes here is safe there.
+A grammar can overflow llguidance's stack, fill memory or take minutes, and only a process can be
+ended. This one has less stack and memory than the one for masks, so what passes here is safe there.
 """
 
 import json
 import os
-import resource
 import signal
 import sys
 import threading
-from contextlib import suppress
 from typing import Any
 
 from llguidance import (
@@ -22,10 +20,11 @@ from llguidance import (
     grammar_from,
 )
 
+from treadle.config.expendable import become_expendable, limit_growth
+
 # Unbounded, a model can fill its whole reply with white space. This allows deep indentation.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _STACK_BYTES = 2 * 2**20
-_MEMORY_BYTES = 2**30
 
 
 class _StandInTokenizer:
@@ -115,15 +114,21 @@ def _with_json_options(schema: object) -> dict[str, Any]:
     return schema | {"x-guidance": own if "whitespace_flexible" in own else _JSON_OPTIONS | own}
 
 
+def _report(job: dict[str, Any]) -> None:
+    try:
+        json.dump(judge(job), sys.stdout)
+    except MemoryError:
+        os.abort()  # as llguidance does
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     signal.alarm(job["seconds"])  # it ends even if its parent is gone
     os.nice(5)
-    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
-        with suppress(ValueError, OSError):  # the limit is lower already
-            resource.setrlimit(limit, (value, value))
+    become_expendable()
+    limit_growth(job["bytes"])
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=lambda: json.dump(judge(job), sys.stdout)).start()
+    threading.Thread(target=_report, args=[job]).start()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
+from treadle.config.machine import available_memory
 from treadle.errors import RequestError
 from treadle.messages import Grammar
 from treadle.text import limits
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 GRAMMAR_KEYS = ("json_schema", "regex", "ebnf", "lark", "structural_tag")
 _CHECKS_AT_ONCE = 4
 _CACHED_GRAMMARS = 32
+_LEAST_MIB = 32  # for a check; enough for a schema with 1,000 properties
 
 
 class _Refusal(Exception):
@@ -34,9 +36,10 @@ class _Refusal(Exception):
 class GrammarCompiler:
     """Each new grammar is tried in a process of its own, so it can stall or crash nothing else."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, workers: int = 1) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._memory_shares = 2 * _CHECKS_AT_ONCE * workers  # masks need as much as their check
         self._threads = ThreadPoolExecutor(_CHECKS_AT_ONCE, "grammar")
         self._cached_check = lru_cache(_CACHED_GRAMMARS)(self._check)
 
@@ -72,6 +75,8 @@ class GrammarCompiler:
         return lark.grammar(rf"{lark.anything_through(marker)} /\n{{0,2}}/ @answer")
 
     def _check(self, key: str, text: str, frame: str) -> Grammar:
+        share = available_memory() // self._memory_shares // 2**20
+        mib = min(max(share, _LEAST_MIB), limits.MAX_GRAMMAR_MIB)
         job = {
             "key": key,
             "text": text,
@@ -79,6 +84,7 @@ class GrammarCompiler:
             "vocab_size": self._vocab_size,
             "added_tokens": self._tokenizer.added_tokens,
             "seconds": limits.MAX_GRAMMAR_SECONDS,
+            "bytes": mib * 2**20,
         }
         check = subprocess.run(
             [sys.executable, "-P", "-m", "treadle.text.grammar_check"],
@@ -90,7 +96,7 @@ class GrammarCompiler:
         if check.returncode == -signal.SIGALRM:
             raise _Refusal(f"takes more than {limits.MAX_GRAMMAR_SECONDS} s to compile")
         if check.returncode < 0:
-            raise _Refusal("is too large or too deeply nested to compile")
+            raise _Refusal(f"is too large or too deeply nested to compile in {mib} MiB of memory")
         if not check.stdout:
             logger.error("Checking a grammar failed: %r", check.stderr[-2000:])
             raise RequestError("checking the grammar failed; see the server's log", status=500)

@@ -18,5 +18,6 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_NAME_CHARS = 1024  # `rid`, `cache_salt` and `extra_key`
 MAX_GRAMMAR_CHARS = 2**20
 MAX_GRAMMAR_SECONDS = 10
+MAX_GRAMMAR_MIB = 1024
 MAX_TOKENIZE_CHARS = 2**22  # for `/tokenize`, which no context length bounds
 MAX_DETOKENIZE_TOKENS = 2**20

@@ -68,7 +68,9 @@ class TokenizerManager:
             sampling_defaults=self.sampling_defaults,
             truncates=server_args.allow_auto_truncate,
         )
-        self._grammars = GrammarCompiler(self.tokenizer, config.vocab_size)
+        self._grammars = GrammarCompiler(
+            self.tokenizer, config.vocab_size, server_args.tokenizer_worker_num
+        )
         self._address = port_args.tokenizer_ipc_name
         self._receiver: Receiver[ToWorker] = Receiver(self._address, ToWorker)
         self._scheduler = Sender(port_args.scheduler_input_ipc_name)

@@ -13,6 +13,8 @@ from typing import NoReturn
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from treadle.config.expendable import become_expendable, limit_growth
+from treadle.config.machine import available_memory
 from treadle.config.tokenizer_file import AddedToken, end_token_ids, read_tokenizer_file
 from treadle.errors import ModelError
 from treadle.runner.grammar.protocol import (
@@ -28,6 +30,7 @@ from treadle.runner.grammar.protocol import (
 )
 
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
+_LEAST_GROWTH_BYTES = 64 * 2**20  # the threads' stacks count as growth
 
 
 class _TokenizerFile(msgspec.Struct):
@@ -64,7 +67,9 @@ class _Matchers:
         matcher, limits = None, LLParserLimits(verbose_errors=False)
         try:
             with self._loading:
-                self._tokenizer = self._tokenizer or _load_tokenizer(self._setup)
+                if not self._tokenizer:
+                    self._tokenizer = _load_tokenizer(self._setup)
+                    limit_growth(max(available_memory() // 2, _LEAST_GROWTH_BYTES))
             matcher = LLMatcher(self._tokenizer, order.source, log_level=0, limits=limits)
             state = self._with_mask(matcher)
         except (ModelError, ValueError) as error:
@@ -124,6 +129,7 @@ def _read_orders(link: socket.socket) -> Iterator[Order]:
 
 
 def main() -> None:
+    become_expendable()
     link = socket.socket(fileno=0)
     orders = _read_orders(link)
     try:

@@ -51,6 +51,11 @@ def memory_limit(size):
     return limited("memory", ("memory.limit_in_bytes", size), ("memory.max", size))
 
 
+def nothing_was_killed(options):
+    files = (Path(options["env"]["GROUP"], f"memory.{name}") for name in ("oom_control", "events"))
+    return "oom_kill 0" in next(filter(Path.exists, files)).read_text().splitlines()
+
+
 @pytest.fixture(scope="module")
 def hungry_model(tmp_path_factory):
     """Each token takes 32 KiB of KV, and its whole context 8 GiB."""
@@ -81,8 +86,22 @@ def test_grammars_that_would_fill_the_container_are_refused(tiny_model):
                 assert reply.status_code == 400
                 assert "regex is too large" in reply.text
         assert len(generate(server, greedy(regex="[a-c]{3}"), text="a")["text"]) == 3
-        files = (Path(options["env"]["GROUP"], f"memory.{n}") for n in ("oom_control", "events"))
-        assert "oom_kill 0" in next(filter(Path.exists, files)).read_text().splitlines()
+        assert nothing_was_killed(options)
+
+
+def test_bodies_that_would_fill_the_container_are_refused(tiny_model):
+    body = {"text": "word " * 3_000_000}
+    with memory_limit(512 * MIB) as options, serve(tiny_model, **options) as server:
+
+        def ask(_):
+            return server.post("/generate", body)
+
+        with ThreadPoolExecutor(32) as threads:
+            replies = list(threads.map(ask, range(32)))
+        assert {reply.status_code for reply in replies} == {400, 503}
+        assert any("too many large requests" in reply.text for reply in replies)
+        assert "text is too long" in ask(0).text  # the budget is free again
+        assert nothing_was_killed(options)
 
 
 def test_a_pool_beyond_the_memory_limit_is_refused(hungry_model):

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.errors import RequestError
 from treadle.server import page
+from treadle.server.body_budget import BodyBudget
 from treadle.server.service import Service
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", *page.FILES})
@@ -31,10 +32,12 @@ class Guard:
         self._refuse = refuse
         self._origins = frozenset(service.server_args.allowed_origins)
         self._is_local = _is_loopback(service.server_args.host)
+        self._bodies = BodyBudget(service.server_args.tokenizer_worker_num)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as stack:
             app = self._app
+            scope["count_body"] = stack.enter_context(self._bodies.claim())
             try:
                 self._check(scope, stack)
             except RequestError as error:

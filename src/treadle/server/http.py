@@ -97,6 +97,7 @@ async def _read_body(request: Request) -> bytes:
         async with asyncio.timeout(limits.MAX_STALL_SECONDS) as patience:
             async for chunk in request.stream():
                 _check_body_size(size := size + len(chunk))
+                request.scope["count_body"](size)
                 chunks.append(chunk)
                 patience.reschedule(now() + limits.MAX_STALL_SECONDS)
     except ClientDisconnect:

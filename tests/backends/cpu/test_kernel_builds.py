@@ -24,6 +24,8 @@ def run_kernel_test(name, flags, *options, emulator=()):
     """Return the kernels that passed. The build folder is kept, so later runs are quick."""
     folder = ROOT / "build" / f"kernel-test-{name}"
     configure = ["cmake", "-S", ROOT, "-B", folder, "-DTREADLE_KERNEL_TEST=ON", *options]
+    # One unit parses the standard headers once, which is much of an unoptimized build's time.
+    configure += ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
     for command in (
         [*configure, f"-DCMAKE_CXX_FLAGS={flags}"],
         ["cmake", "--build", folder, "--parallel", str(os.cpu_count())],

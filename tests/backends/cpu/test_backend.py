@@ -32,18 +32,20 @@ def last_logits(backend):
     return np.array(logits.floats()[: logits.width])
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.01), ("int8", 0.3)])
-def test_the_environment_forces_kernels_and_all_agree(
-    tiny_model, monkeypatch, quantization, tolerance
+@pytest.mark.parametrize("kernels", _native.usable_kernels())
+@pytest.mark.parametrize(("quantization", "loss"), [(None, 1e-4), ("int8", 0.07), ("int4", 0.22)])
+def test_the_environment_forces_kernels_and_each_is_accurate(
+    tiny_model, monkeypatch, kernels, quantization, loss
 ):
-    results = []
-    for name in _native.usable_kernels():
-        monkeypatch.setenv(KERNELS_VARIABLE, f" {name.upper()} ")
-        backend = load(tiny_model, quantization)
-        assert backend.describe()["kernels"] == name
-        results.append(last_logits(backend))
-    assert results[0].std() > 1
-    assert np.abs(results[0] - results).max() < tolerance
+    # Against unquantized logits, since CPUs with a dot product instruction round more finely.
+    monkeypatch.setenv(KERNELS_VARIABLE, "portable")
+    exact = last_logits(load(tiny_model))
+    monkeypatch.setenv(KERNELS_VARIABLE, f" {kernels.upper()} ")
+    backend = load(tiny_model, quantization)
+    assert backend.describe()["kernels"] == kernels
+    error = np.abs(last_logits(backend) - exact) / exact.std()
+    assert np.sqrt(np.mean(error**2)) < loss
+    assert error.max() < 5 * loss
 
 
 def test_kernels_that_cannot_run_are_refused(monkeypatch):

@@ -86,10 +86,14 @@ __attribute__((noinline)) void float_tile(Job& job) {
         Floats sums[Rows][2];
         UNROLL for (int row = 0; row < Rows; row++)
             sums[row][0] = totals[row][0], sums[row][1] = totals[row][1];
-        const float* input = first_input + turn * kStepsPerTurn;
+        const float* inputs[Rows];
+        UNROLL for (int row = 0; row < Rows; row++) {
+            inputs[row] = first_input + row * stride + turn * kStepsPerTurn;
+            asm("" : "+r"(inputs[row]));  // or the compiler keeps each step's address on the stack
+        }
         const auto add_step = [&](size_t i) INLINED {
             add_outer_product(
-                sums, [&](int row) { return input[row * stride + i]; },
+                sums, [&](int row) { return inputs[row][i]; },
                 [&](int side) { return Layout::read(step + i * Layout::kStepBytes, side); });
         };
         const int left = columns - turn * kStepsPerTurn;

@@ -13,7 +13,7 @@
 namespace {
 
 constexpr int kRegisters = 32;
-constexpr int kFloatTileRows = 8;
+constexpr int kFloatTileRows = 12;
 constexpr int kQuantizedTileRows = 6;
 constexpr int kWeightOffset = 128;
 constexpr bool kNarrowSums = false;

@@ -28,7 +28,7 @@ inline void check_product(const CpuRef& cpu, const ops::MatrixRef& matrix, const
             expected.push_back(dot(&weights[i * columns], &input[row * columns], columns));
         expect_close(all->row(row), expected, tolerance, name);
     }
-    for (int rows = 1; rows <= 9; rows++) {
+    for (int rows = 1; rows <= 13; rows++) {  // one past the tallest tile
         const BufferRef some = multiply(cpu, matrix, &input[(kRows - rows) * columns], rows);
         for (int row = 0; row < rows; row++)
             expect_same(some->row(row), all->row(kRows - rows + row), outputs, name);

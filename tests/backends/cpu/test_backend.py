@@ -40,12 +40,22 @@ def test_the_environment_forces_kernels_and_each_is_accurate(
     # Against unquantized logits, since CPUs with a dot product instruction round more finely.
     monkeypatch.setenv(KERNELS_VARIABLE, "portable")
     exact = last_logits(load(tiny_model))
+    assert exact.std() > 1
     monkeypatch.setenv(KERNELS_VARIABLE, f" {kernels.upper()} ")
     backend = load(tiny_model, quantization)
     assert backend.describe()["kernels"] == kernels
     error = np.abs(last_logits(backend) - exact) / exact.std()
     assert np.sqrt(np.mean(error**2)) < loss
     assert error.max() < 5 * loss
+
+
+@pytest.mark.skipif("avx2" not in _native.usable_kernels(), reason="this CPU lacks AVX2")
+def test_kernels_that_round_alike_agree(tiny_model, monkeypatch):
+    results = []
+    for name in ("avx2", "portable"):
+        monkeypatch.setenv(KERNELS_VARIABLE, name)
+        results.append(last_logits(load(tiny_model, "int8")))
+    assert np.abs(results[0] - results[1]).max() < 0.3
 
 
 def test_kernels_that_cannot_run_are_refused(monkeypatch):

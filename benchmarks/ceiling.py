@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.engines import PEERS
 from treadle.cli.workloads import Workload
-from treadle.config.model_config import ModelConfig
-from treadle.config.shard import Shard
+from treadle.models.model_config import ModelConfig
+from treadle.models.shard import Shard
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.chart import write_chart
 from benchmarks.engines import MODELS, PEERS, PRECISIONS, Engine, prompt_source
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import WARM_UP, WORKLOADS, Workload
-from treadle.config.model_config import load_model_config
-from treadle.config.model_files import fetch_metadata
+from treadle.models.model_config import load_model_config
 
 CASES = ("360M:int8", "360M:int4", "360M:16-bit", "135M:int8")
 ENGINES = ("Treadle", "llama.cpp", "OpenVINO")

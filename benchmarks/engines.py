@@ -13,10 +13,10 @@ import psutil
 import uvloop
 from tokenizers import Tokenizer
 
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.measure import measure
 from treadle.cli.timed_http import Client
 from treadle.cli.workloads import PromptSource, Workload, corpus_text
-from treadle.config.model_files import fetch_metadata
 
 PEERS = Path(__file__).parent / "peers"
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M")}

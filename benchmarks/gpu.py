@@ -17,8 +17,8 @@ from typing import NamedTuple
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import treadle
-from treadle.config.model_config import load_model_config
-from treadle.config.shard import Shard
+from treadle.models.model_config import load_model_config
+from treadle.models.shard import Shard
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 QWEN3 = {

@@ -16,10 +16,11 @@ import transformers
 from benchmarks.engines import THREADS, gguf_path
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.execution import Pools
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import corpus_text
-from treadle.config.model_config import PAGE_SIZE, load_model_config
-from treadle.config.model_files import fetch_metadata
 from treadle.models.loader import model_builder
+from treadle.models.model_config import load_model_config
+from treadle.units import PAGE_SIZE
 
 CHUNK, SCORED_FROM = 512, 256
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.engines import MODELS, PRECISIONS, prompt_source
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import Workload
-from treadle.config.model_config import load_model_config
-from treadle.config.model_files import fetch_metadata
+from treadle.models.model_config import load_model_config
 
 
 def _shape(kind: str, layers: int, hidden: int, inner: int, heads: tuple[int, int, int]) -> dict:

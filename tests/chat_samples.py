@@ -5,7 +5,7 @@ import shutil
 import tokenizers
 
 from tests.servers import REAL_MODEL
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 
 WEATHER = {
     "name": "get_weather",

@@ -9,8 +9,8 @@ from fastapi.routing import iter_route_contexts
 
 import treadle
 from treadle import modeling
+from treadle.args.flags import flags_of
 from treadle.cli.main import COMMANDS
-from treadle.config.flags import flags_of
 from treadle.server import app, guard, native, operations
 from treadle.server.grpc.servicer import SchedulerServicer
 

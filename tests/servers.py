@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 RIGGED = (ROOT / "tests" / "rigged_server.py",)  # a `program`
 IMPATIENT = (  # another, which soon gives up on a client that stalls
     "-c",
-    "import treadle.text.limits; treadle.text.limits.MAX_STALL_SECONDS = 2;"
+    "import treadle.limits; treadle.limits.MAX_STALL_SECONDS = 2;"
     "treadle.launch_server(treadle.ServerArgs.from_argv())",
 )
 PATIENCE = 60  # seconds; generous, since a busy machine is no failure

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = {

@@ -16,7 +16,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from benchmarks.soak.client import Client, Essence
 from benchmarks.soak.traffic import Case, Json, check_endings, make_cases
 from tests.servers import PATIENCE, Server, wait_until
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.text.tokenizer import Tokenizer
 
 # Without the first, all channels would share a connection, and so a worker. The last two make a

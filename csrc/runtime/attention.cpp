@@ -48,7 +48,7 @@ void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
         if (floats > workspace.totals.size())
             workspace.totals.resize(floats), workspace.partials.resize(floats);
     }
-    const int threads = cpu_.pool.size(), tasks = teams_.size() * layer.shape.heads;
+    const int threads = cpu_.pool.size(), tasks = tiles_.size() * layer.shape.heads;
     const bool too_few = threads > 1 && tasks < kTasksPerThread * threads;
     if (too_few && floats_per_head * layer.shape.heads <= kMaxSplitFloats) {
         run_split(layer, floats_per_head);
@@ -60,40 +60,40 @@ void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
 // Returns the room that one head's partial results would take.
 size_t Attention::form_teams(const AttentionLayer& layer, const std::vector<Row>& rows) {
     const int largest = kTeamQueries / layer.heads_per_kv();
-    teams_.clear();
+    tiles_.clear();
     for (int i = 0; i < int(rows.size()); i++) {
         const Range blocks = {layer.first_visible(rows[i]) / kBlockSize,
                               rows[i].position / kBlockSize + 1};
-        if (i == 0 || teams_.back().size >= largest ||
+        if (i == 0 || tiles_.back().size >= largest ||
             !share_block(layer, rows[i - 1], rows[i], blocks.first)) {
-            teams_.push_back({&rows[i], i, 0, blocks, 0});
+            tiles_.push_back({&rows[i], i, 0, blocks, 0});
         }
-        Team& team = teams_.back();
-        team.size++;
-        team.blocks = {std::min(team.blocks.first, blocks.first),
-                       std::max(team.blocks.end, blocks.end)};
+        QueryTile& tile = tiles_.back();
+        tile.size++;
+        tile.blocks = {std::min(tile.blocks.first, blocks.first),
+                       std::max(tile.blocks.end, blocks.end)};
     }
     size_t floats = 0;
-    for (Team& team : teams_) {
-        team.partials_at = floats;
+    for (QueryTile& tile : tiles_) {
+        tile.partials_at = floats;
         floats +=
-            size_t(team.blocks.end - team.blocks.first) * team.size * layer.floats_per_token();
+            size_t(tile.blocks.end - tile.blocks.first) * tile.size * layer.floats_per_token();
     }
     return floats;
 }
 
 void Attention::run_whole(const AttentionLayer& layer) {
-    const int teams = teams_.size(), tasks = teams * layer.shape.heads;
+    const int tiles = tiles_.size(), tasks = tiles * layer.shape.heads;
     const auto task_at = [&](int index) {
-        const Team& team = teams_[index % teams];
-        return Task{&team, index / teams, team.blocks.first};
+        const QueryTile& tile = tiles_[index % tiles];
+        return Task{&tile, index / tiles, tile.blocks.first};
     };
     cpu_.pool.for_each(tasks, [&](int index, int thread) {
         Workspace& workspace = workspaces_[thread];
         Task task = task_at(index);
-        for (; task.block < task.team->blocks.end; task.block++) {
-            Task next = {task.team, task.head, task.block + 1};
-            if (next.block == task.team->blocks.end) next = task_at(std::min(index + 1, tasks - 1));
+        for (; task.block < task.tile->blocks.end; task.block++) {
+            Task next = {task.tile, task.head, task.block + 1};
+            if (next.block == task.tile->blocks.end) next = task_at(std::min(index + 1, tasks - 1));
             attend(layer, task, next, workspace, workspace.partials.data());
             merge(layer, task, workspace.partials.data(), workspace.totals.data());
         }
@@ -105,33 +105,33 @@ void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
     const size_t heads = layer.shape.heads;
     if (split_partials_.size() < floats_per_head * heads)
         split_partials_.resize(floats_per_head * heads);
-    if (blocks_done_.size() < teams_.size() * heads) {
-        blocks_done_ = std::vector<std::atomic<int>>(teams_.size() * heads);
+    if (blocks_done_.size() < tiles_.size() * heads) {
+        blocks_done_ = std::vector<std::atomic<int>>(tiles_.size() * heads);
     }
     tasks_.clear();
     for (int head = 0; head < layer.shape.heads; head++) {
-        for (const Team& team : teams_) {
-            for (int block = team.blocks.first; block < team.blocks.end; block++) {
-                tasks_.push_back({&team, head, block});
+        for (const QueryTile& tile : tiles_) {
+            for (int block = tile.blocks.first; block < tile.blocks.end; block++) {
+                tasks_.push_back({&tile, head, block});
             }
         }
     }
     cpu_.pool.for_each(tasks_.size(), [&](size_t index, int thread) {
         Workspace& workspace = workspaces_[thread];
         Task task = tasks_[index];
-        const Team& team = *task.team;
+        const QueryTile& tile = *task.tile;
         const auto partials_of = [&](size_t block) {
-            return split_partials_.data() + task.head * floats_per_head + team.partials_at +
-                   (block - team.blocks.first) * team.size * layer.floats_per_token();
+            return split_partials_.data() + task.head * floats_per_head + tile.partials_at +
+                   (block - tile.blocks.first) * tile.size * layer.floats_per_token();
         };
         const Task next = tasks_[std::min(index + 1, tasks_.size() - 1)];
         attend(layer, task, next, workspace, partials_of(task.block));
 
         // Whoever computes the last block merges them all.
-        std::atomic<int>& done = blocks_done_[(&team - teams_.data()) * heads + task.head];
-        if (++done < team.blocks.end - team.blocks.first) return;
+        std::atomic<int>& done = blocks_done_[(&tile - tiles_.data()) * heads + task.head];
+        if (++done < tile.blocks.end - tile.blocks.first) return;
         done = 0;
-        for (task.block = team.blocks.first; task.block < team.blocks.end; task.block++) {
+        for (task.block = tile.blocks.first; task.block < tile.blocks.end; task.block++) {
             merge(layer, task, partials_of(task.block), workspace.totals.data());
         }
         finish(layer, task, workspace.totals.data());
@@ -140,13 +140,13 @@ void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
 
 void Attention::attend(const AttentionLayer& layer, Task task, Task next, Workspace& workspace,
                        float* partials) const {
-    const Team& team = *task.team;
-    const Row* rows = team.rows;
+    const QueryTile& tile = *task.tile;
+    const Row* rows = tile.rows;
     const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
-    for (int first = 0, end; first < team.size; first = end) {
+    for (int first = 0, end; first < tile.size; first = end) {
         end = first + 1;
         if (count_visible(layer, rows[first], task.block) == 0) continue;
-        while (end < team.size && share_block(layer, rows[end - 1], rows[end], task.block)) end++;
+        while (end < tile.size && share_block(layer, rows[end - 1], rows[end], task.block)) end++;
 
         AttentionBlock block;
         block.rows = (end - first) * heads;
@@ -155,7 +155,7 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
         block.head_dim = head_dim;
         for (int token = first, row = 0; token < end; token++) {
             const float* query =
-                layer.queries.row(team.first + token) + task.head * heads * head_dim;
+                layer.queries.row(tile.first + token) + task.head * heads * head_dim;
             for (int head = 0; head < heads; head++, row++) {
                 workspace.queries[row] = query + head * head_dim;
                 workspace.visible[row] = visible_in(layer, rows[token], task.block);
@@ -163,9 +163,9 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
         }
         // Rows of several requests see the whole block, so the last one's pages will do.
         const Row& last = rows[end - 1];
-        const Row& earliest = rows[std::max(first, last.sequence->first_row - team.first)];
-        const Task ahead = end < team.size ? task : next;
-        const Row& row_ahead = end < team.size ? rows[end] : next.team->rows[0];
+        const Row& earliest = rows[std::max(first, last.sequence->first_row - tile.first)];
+        const Task ahead = end < tile.size ? task : next;
+        const Row& row_ahead = end < tile.size ? rows[end] : next.tile->rows[0];
         for (int i = 0; i < kBlockPages; i++) {
             const int page = page_of(layer, earliest, last, task.block * kBlockPages + i);
             block.keys[i] = layer.cache.keys(layer.shape, task.head, page);
@@ -181,8 +181,8 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
 void Attention::merge(const AttentionLayer& layer, Task task, const float* partials,
                       float* totals) const {
     const int floats = layer.floats_per_token();
-    for (int token = 0; token < task.team->size; token++, partials += floats, totals += floats) {
-        const Row& row = task.team->rows[token];
+    for (int token = 0; token < task.tile->size; token++, partials += floats, totals += floats) {
+        const Row& row = task.tile->rows[token];
         if (task.block == layer.first_visible(row) / kBlockSize) {
             std::copy_n(partials, floats, totals);
         } else if (count_visible(layer, row, task.block) > 0) {
@@ -194,8 +194,8 @@ void Attention::merge(const AttentionLayer& layer, Task task, const float* parti
 
 void Attention::finish(const AttentionLayer& layer, Task task, const float* totals) const {
     const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
-    for (int token = 0; token < task.team->size; token++) {
-        float* output = layer.output.row(task.team->first + token) + task.head * heads * head_dim;
+    for (int token = 0; token < task.tile->size; token++) {
+        float* output = layer.output.row(task.tile->first + token) + task.head * heads * head_dim;
         for (int head = 0; head < heads; head++, totals += partial_size(head_dim)) {
             cpu_.kernels.finish_attention(totals, head_dim, output + head * head_dim);
         }

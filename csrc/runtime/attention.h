@@ -29,8 +29,8 @@ struct AttentionLayer {
     }
 };
 
-// Tokens that read the same pages form a team, whether they come from one prompt or from requests
-// with a common prefix, and read each block once. A task is a team and a KV head; when those are
+// Tokens that read the same pages form a tile, whether they come from one prompt or from requests
+// with a common prefix, and read each block once. A task is a tile and a KV head; when those are
 // too few for the threads, it is one block of them. Blocks are merged in order either way, so the
 // result does not depend on how the work was cut.
 class Attention {
@@ -40,7 +40,7 @@ public:
     void run(const AttentionLayer& layer, const std::vector<Row>& rows);
 
 private:
-    struct Team {
+    struct QueryTile {
         const Row* rows;
         int first, size;
         Range blocks;
@@ -48,7 +48,7 @@ private:
     };
 
     struct Task {
-        const Team* team;
+        const QueryTile* tile;
         int head, block;
     };
 
@@ -68,7 +68,7 @@ private:
 
     Cpu& cpu_;
     std::vector<Workspace> workspaces_;
-    std::vector<Team> teams_;
+    std::vector<QueryTile> tiles_;
     std::vector<Task> tasks_;
     std::vector<float> split_partials_;
     std::vector<std::atomic<int>> blocks_done_;

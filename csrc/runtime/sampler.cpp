@@ -98,9 +98,10 @@ private:
         }
         if (rules.temperature == 0 || rules.top_k == 1) return best;
 
-        const float sharpness = std::clamp(1 / rules.temperature, FLT_MIN, FLT_MAX);
+        const float inverse_temperature = std::clamp(1 / rules.temperature, FLT_MIN, FLT_MAX);
         filter(rules,
-               kernels_->exponentiate(logits, size_, logits[best], sharpness, weights_.data()));
+               kernels_->exponentiate(logits, size_, logits[best], inverse_temperature,
+                                      weights_.data()));
         const Candidate* first = candidates_.data();
         double rest =
             uniform(rules.seed, draw.position) * sum_of(first, first + candidates_.size());

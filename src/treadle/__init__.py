@@ -9,38 +9,38 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from treadle.config.port_args import PortArgs as PortArgs
-    from treadle.config.ranks import Ranks as Ranks
-    from treadle.config.server_args import ServerArgs as ServerArgs
+    from treadle.args.port_args import PortArgs as PortArgs
+    from treadle.args.server_args import ServerArgs as ServerArgs
     from treadle.errors import ConfigError as ConfigError
     from treadle.errors import EngineError as EngineError
     from treadle.errors import ModelError as ModelError
     from treadle.errors import RequestError as RequestError
     from treadle.errors import TreadleError as TreadleError
+    from treadle.frontend.detokenizer_manager import DetokenizerManager as DetokenizerManager
+    from treadle.frontend.tokenizer_manager import TokenizerManager as TokenizerManager
     from treadle.launch.engine import Engine as Engine
     from treadle.launch.hooks import init_tokenizer_manager as init_tokenizer_manager
     from treadle.launch.hooks import run_detokenizer_process as run_detokenizer_process
     from treadle.launch.hooks import run_scheduler_process as run_scheduler_process
     from treadle.launch.launcher import launch_subprocesses as launch_subprocesses
     from treadle.models.registry import register_model as register_model
+    from treadle.planner.ranks import Ranks as Ranks
     from treadle.scheduler.scheduler import Scheduler as Scheduler
     from treadle.server.lifecycle.start import launch_server as launch_server
     from treadle.server.lifecycle.warmup import execute_warmup as execute_warmup
-    from treadle.text.detokenizer_manager import DetokenizerManager as DetokenizerManager
-    from treadle.text.tokenizer_manager import TokenizerManager as TokenizerManager
 
 _HOMES = {
     "ConfigError": "errors",
-    "DetokenizerManager": "text.detokenizer_manager",
+    "DetokenizerManager": "frontend.detokenizer_manager",
     "Engine": "launch.engine",
     "EngineError": "errors",
     "ModelError": "errors",
-    "PortArgs": "config.port_args",
-    "Ranks": "config.ranks",
+    "PortArgs": "args.port_args",
+    "Ranks": "planner.ranks",
     "RequestError": "errors",
     "Scheduler": "scheduler.scheduler",
-    "ServerArgs": "config.server_args",
-    "TokenizerManager": "text.tokenizer_manager",
+    "ServerArgs": "args.server_args",
+    "TokenizerManager": "frontend.tokenizer_manager",
     "TreadleError": "errors",
     "execute_warmup": "server.lifecycle.warmup",
     "init_tokenizer_manager": "launch.hooks",

@@ -46,7 +46,7 @@ def swallowed():
 
 class Finder:
     def find_spec(self, name, *_):
-        if name == "treadle.config.command_line":
+        if name == "treadle.args.command_line":
             {manner}()
 
 sys.meta_path.insert(0, Finder())

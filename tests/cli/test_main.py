@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from tests.servers import ROOT
+from treadle.args.flags import flags_of
+from treadle.args.server_args import ServerArgs
 from treadle.cli.main import COMMANDS, main
-from treadle.config.flags import flags_of
-from treadle.config.server_args import ServerArgs
 
 MANUAL = (ROOT / "docs/cli.md").read_text()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.config.shapes import RECURRENT, write_shape
+from tests.planner.shapes import RECURRENT, write_shape
 from treadle.cli.main import main
 
 

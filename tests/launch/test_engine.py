@@ -18,7 +18,7 @@ import treadle
 from tests.servers import PATIENCE, is_gone, wait_until
 from tests.tiny_model import write_tiny_model
 from treadle import ConfigError, Engine, EngineError, ModelError, RequestError
-from treadle.text.limits import MAX_SEQUENCES
+from treadle.limits import MAX_SEQUENCES
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 ENDLESS = GREEDY | {"max_new_tokens": 8000}

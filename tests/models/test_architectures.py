@@ -5,7 +5,7 @@ import pytest
 
 from tests.models.families import CONFIGS, PROMPT, VOCABULARY, reference_logprobs
 from tests.models.scoring import load, score
-from treadle.config.model_files import fetch_weights
+from treadle.checkpoint.model_files import fetch_weights
 
 ALL_IDS = range(VOCABULARY)
 each_family = pytest.mark.parametrize("family", CONFIGS)

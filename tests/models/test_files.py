@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.models.families import CONFIGS, PROMPT, VOCABULARY, reference_logprobs, write_model
 from tests.models.scoring import load, score
-from treadle.config.model_config import load_model_config
 from treadle.errors import ModelError
 from treadle.models.loader import model_builder
+from treadle.models.model_config import load_model_config
 
 ALL_IDS = range(VOCABULARY)
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"

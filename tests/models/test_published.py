@@ -13,10 +13,10 @@ import pytest
 import torch
 import transformers
 
-from treadle.config.model_config import load_model_config
-from treadle.config.shard import Shard
-from treadle.models.dummy import DummyCheckpoint
+from treadle.checkpoint.dummy import DummyCheckpoint
+from treadle.models.model_config import load_model_config
 from treadle.models.registry import check_supported
+from treadle.models.shard import Shard
 from treadle.models.weights import Weights
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from treadle.config.model_config import load_model_config
+from treadle.models.model_config import load_model_config
 from treadle.models.rope import make_rope
 
 TRAINED = {"original_max_position_embeddings": 4096}

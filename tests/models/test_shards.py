@@ -11,9 +11,10 @@ import torch
 
 from tests.models.families import CONFIGS, PROMPT, VOCABULARY
 from tests.models.scoring import load, score
-from treadle.config.model_config import LayerCache, LayerShape, load_model_config
-from treadle.config.shard import Shard
+from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
+from treadle.models.model_config import LayerShape, load_model_config
+from treadle.models.shard import Shard
 
 WAIT = 60
 
@@ -88,7 +89,7 @@ def test_stages_change_no_bit_of_a_quantized_model(tiny_family, family):
 def test_reading_a_few_rows_at_a_time_changes_no_bit(tiny_family, monkeypatch, family, load_format):
     folder, _ = tiny_family(family)
     whole, _ = run_ranks(folder, 2, 2, load_format=load_format)
-    monkeypatch.setattr("treadle.models.tensors._SLICE_BYTES", 1000)
+    monkeypatch.setattr("treadle.checkpoint.tensors._SLICE_BYTES", 1000)
     assert np.array_equal(run_ranks(folder, 2, 2, load_format=load_format)[0], whole)
 
 

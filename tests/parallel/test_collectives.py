@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from treadle.config.ranks import position_of, stage_of
-from treadle.config.shard import Shard
+from treadle.models.shard import Shard
+from treadle.planner.ranks import position_of, stage_of
 from treadle.runner.batches import Layout
 from treadle.runner.parallel.collectives import CpuCollectives, GpuCollectives
 from treadle.runner.parallel.neighbours import Neighbours

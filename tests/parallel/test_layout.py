@@ -2,11 +2,10 @@
 
 import pytest
 
-from treadle import ConfigError, Engine, ServerArgs
-from treadle.config import machine
-from treadle.config.checks import split_address
-from treadle.config.ranks import Ranks, local_ranks
+from treadle import ConfigError, Engine, ServerArgs, system
+from treadle.args.checks import split_address
 from treadle.messages import ReplicaState, Sampling, TokenizedRequest
+from treadle.planner.ranks import Ranks, local_ranks
 from treadle.scheduler.routing import Routing
 
 
@@ -35,7 +34,7 @@ def test_what_cannot_be_launched_is_refused_before_loading(tiny_model, monkeypat
         Engine(tiny_model, tp_size=2, nnodes=2)
     with pytest.raises(ConfigError, match="start other nodes with launch_server"):
         Engine(tiny_model, tp_size=2, nnodes=2, node_rank=1, dist_init_addr="127.0.0.1:1")
-    monkeypatch.setattr("treadle.config.devices._is_installed", lambda name: False)
+    monkeypatch.setattr("treadle.planner.devices._is_installed", lambda name: False)
     with pytest.raises(ConfigError, match=r"pip install '\.\[torch\]'"):
         Engine(tiny_model, pp_size=2)
 
@@ -54,15 +53,15 @@ def test_every_rank_is_on_one_node_and_the_deciding_ones_on_node_0(tp, pp, nodes
 
 
 def test_ranks_share_out_the_numa_nodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_allowed_cpus", lambda: set(range(8)))
-    assert machine.numa_share(1, 2, tmp_path) == set(range(8))  # no NUMA is shown
+    monkeypatch.setattr(system, "_allowed_cpus", lambda: set(range(8)))
+    assert system.numa_share(1, 2, tmp_path) == set(range(8))  # no NUMA is shown
     even, odd = {0, 2, 4, 6}, {1, 3, 5, 7}
     for node, cpus in enumerate([even, odd, {8, 9}, set()]):
         for name in ("cpulist", *(f"cpu{cpu}" for cpu in cpus)):
             (tmp_path / f"sys/devices/system/node/node{node}" / name).mkdir(parents=True)
     for expected in ([even, odd], [even, even | odd, odd], [even] * 8 + [odd] * 8):
         count = len(expected)
-        assert [machine.numa_share(rank, count, tmp_path) for rank in range(count)] == expected
+        assert [system.numa_share(rank, count, tmp_path) for rank in range(count)] == expected
 
 
 def routing(**fields):

@@ -3,10 +3,10 @@
 from copy import copy
 from typing import NamedTuple
 
-from treadle.config.model_config import PAGE_SIZE
 from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenLogprob
 from treadle.runner.interface import CacheTraits, ChunkResult
+from treadle.units import PAGE_SIZE
 
 TURN_END = 0
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from tests.scheduler.fake_runner import FakeRunner, Work, hashed
-from treadle.config.model_config import PAGE_SIZE
-from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (
     ControlReply,
@@ -19,7 +17,9 @@ from treadle.messages import (
     ToDetokenizer,
     TokenizedRequest,
 )
+from treadle.planner.ranks import Ranks
 from treadle.scheduler.scheduler import Scheduler
+from treadle.units import PAGE_SIZE
 
 _numbers = count(1)
 

@@ -187,7 +187,7 @@ def test_tiny_pools_lose_nothing_to_aborts_preemption_chunks_and_samples(model, 
     rig.run()
     rig.turn(2)
     assert rig.load().retractions
-    pools = rig.scheduler._cache.census()
+    pools = rig.scheduler._cache.pool_counts()
     assert len(pools) == 3 and all(available == size for available, size in pools.values())
     rig.run(ask("full size", text(319), 1))
     model.assert_as_cold(rig, ["0.0", "7.2", "full size"])

@@ -7,7 +7,6 @@ import pytest
 
 from tests.scheduler.fake_runner import FakeRunner, logprob, repetitive
 from tests.scheduler.rig import Rig, continuation, request
-from treadle.config.model_config import PAGE_SIZE
 from treadle.messages import (
     Abort,
     Cancel,
@@ -19,6 +18,7 @@ from treadle.messages import (
 )
 from treadle.scheduler.hybrid_cache import HybridCache
 from treadle.scheduler.radix_cache import pages_for
+from treadle.units import PAGE_SIZE
 
 
 class Traffic:

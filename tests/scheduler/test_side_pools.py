@@ -58,7 +58,7 @@ def test_a_request_holds_only_its_window(make_rig):
     rig = make_rig(runner=FakeRunner(256, window=33, window_pages=100))
     rig.submit(request("a", text(2000), 100))
     rig.turn(50)
-    assert rig.scheduler._cache.census()["window pages"] == (97, 100)
+    assert rig.scheduler._cache.pool_counts()["window pages"] == (97, 100)
 
 
 @pytest.mark.parametrize(("pool", "lost"), [("windows", "9 of its 10"), ("states", "3 of its 4")])

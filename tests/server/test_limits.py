@@ -20,7 +20,7 @@ from tests.server.native.helpers import (
 )
 from tests.servers import IMPATIENT, PATIENCE, generate_body, peak_mib, serve
 from tests.tiny_model import CONFIG, random_tensors, write_safetensors, write_tiny_model
-from treadle.text import limits
+from treadle import limits
 
 POISON = 777  # its embedding is NaN
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -9,7 +9,7 @@ from fastapi.openapi.models import OpenAPI
 from jsonschema import Draft202012Validator
 
 from tests.servers import serve
-from treadle.text.validation import SAMPLING_KEYS
+from treadle.frontend.validation import SAMPLING_KEYS
 
 HELLO = [{"role": "user", "content": "a"}]
 # What each trial starts from. Every name in a trial is "a".

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from tokenizers import decoders, pre_tokenizers
 
+from tests.frontend.test_incremental_text import Style, joined
 from tests.servers import REAL_MODEL, wait_until
 from tests.text.sentencepiece import write_sentencepiece_tokenizer
-from tests.text.test_incremental_text import Style, joined
-from treadle.config.model_files import fetch_metadata
+from treadle.chat.templates.markers import MarkerGuard
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
+from treadle.grammar.masks import Grammars
 from treadle.messages import Grammar, Sampling, TokenizedRequest
-from treadle.runner.grammar.grammars import Grammars
-from treadle.text.templates.markers import MarkerGuard
 from treadle.text.tokenizer import Tokenizer
 
 TEXTS = ["the cat sat", "Hello, wide  world!\nIt's 2024: café", " a leading space", "a\tb 日本 🦙"]

@@ -7,6 +7,10 @@ from typing import Any, Protocol, TypeAlias
 from treadle.backends.interface import Model, Packer
 from treadle.messages import TokenizedRequest
 
+# Larger steps run in slices of these sizes, which bounds a GPU's working memory.
+GPU_FORWARD_ROWS = 4096
+GPU_LOGIT_ROWS = 128
+
 # Token ids, the first one's position, the pages, the window pages and the state slot.
 Span: TypeAlias = tuple[list[int], int, list[int], list[int], int]
 

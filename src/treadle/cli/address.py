@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, urlsplit
 
-from treadle.config.checks import checked_key
+from treadle.args.checks import checked_key
 from treadle.errors import ConfigError
 
 

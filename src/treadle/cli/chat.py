@@ -3,6 +3,9 @@
 import argparse
 import sys
 
+from treadle.args.command_line import Parser, add_option, read_flags
+from treadle.args.flags import flags_of
+from treadle.args.server_args import ServerArgs
 from treadle.cli.address import Address, client_key
 from treadle.cli.chat_remote import RemotePartner
 from treadle.cli.chat_session import Session
@@ -12,9 +15,6 @@ from treadle.cli.shared_flags import (
     read_engine_flags,
     read_sampling_flags,
 )
-from treadle.config.command_line import Parser, add_option, read_flags
-from treadle.config.flags import flags_of
-from treadle.config.server_args import ServerArgs
 from treadle.errors import ConfigError
 
 _UNUSED = ("tool_call_parser",)

@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
 from typing import Any
 
+from treadle.chat.conversation import Chat, Message
 from treadle.cli.chat_session import Delta, Usage
+from treadle.frontend.chat import ChatGeneration, start_chat
+from treadle.frontend.inputs import GenerateInput
 from treadle.launch.engine import Engine
 from treadle.launch.engine_thread import Source, Stream
-from treadle.text.chat import ChatGeneration, start_chat
-from treadle.text.conversation import Chat, Message
-from treadle.text.inputs import GenerateInput
 
 
 class LocalPartner(Engine):

@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
+from treadle.chat.conversation import Message
 from treadle.cli.address import Address
 from treadle.cli.chat_session import Delta, Usage, as_text
 from treadle.errors import RequestError
-from treadle.text.conversation import Message
 
 _SECONDS_TO_CONNECT = 10
 _STRANGE_REPLY = (ValueError, LookupError, TypeError, AttributeError)

@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from rich.console import Console
 
+from treadle.chat.conversation import Message
 from treadle.cli import interrupts
 from treadle.errors import EngineError, RequestError
-from treadle.text.conversation import Message
-from treadle.text.fields import well_formed
+from treadle.text.unicode import well_formed
 
 _HELP = "/clear starts afresh. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
 # A terminal would obey these: move the cursor, retitle the window, write to the clipboard.

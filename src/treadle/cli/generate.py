@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from treadle.args.command_line import Parser, add_option
+from treadle.args.user_files import user_path
 from treadle.cli import interrupts
 from treadle.cli.offline import OfflineRun, unused_keys
 from treadle.cli.prompt_files import Job, read_jobs
@@ -18,8 +20,6 @@ from treadle.cli.shared_flags import (
     read_engine_flags,
     read_sampling_flags,
 )
-from treadle.config.command_line import Parser, add_option
-from treadle.config.user_files import user_path
 from treadle.errors import ConfigError
 from treadle.launch.engine import Engine
 

@@ -59,7 +59,7 @@ def _dispatch(argv: list[str]) -> int:
         status: int = importlib.import_module(f"treadle.cli.{command}").run(argv[1:])
         return status
     if command in ("--version", "-V"):
-        from treadle.config.version import treadle_version
+        from treadle.version import treadle_version
 
         print(f"treadle {treadle_version()}")
     elif command in ("--help", "-h", "help"):

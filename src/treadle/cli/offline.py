@@ -12,8 +12,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from treadle.cli.prompt_files import PROMPT_KEYS, Job
 from treadle.cli.shared_flags import SAMPLING_KEYS
 from treadle.errors import EngineError, RequestError, TreadleError
+from treadle.frontend.fields import Fields, shown
 from treadle.launch.engine import Engine
-from treadle.text.fields import Fields, shown, well_formed
+from treadle.text.unicode import well_formed
 
 _USED_KEYS = {*PROMPT_KEYS, *SAMPLING_KEYS, "max_tokens", "sampling_params", "chat_template_kwargs"}
 _MOST_OPEN = 4096

@@ -4,17 +4,17 @@ import dataclasses
 import json
 from pathlib import Path
 
-from treadle.config import footprint
-from treadle.config.command_line import Parser, add_option, number
-from treadle.config.devices import choose_backend, memory_for_plan
-from treadle.config.footprint import GIB, format_bytes
-from treadle.config.model_config import ModelConfig, load_model_config
-from treadle.config.model_files import fetch_metadata
-from treadle.config.planner import Plan, make_plan, threads_per_rank
-from treadle.config.server_args import ServerArgs
+from treadle.args.command_line import Parser, add_option, number
+from treadle.args.server_args import ServerArgs
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, ModelError
+from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.registry import check_supported
+from treadle.planner import footprint
+from treadle.planner.devices import choose_backend, memory_for_plan
+from treadle.planner.plan import Plan, make_plan, threads_per_rank
 from treadle.telemetry.trace_settings import check_trace_settings
+from treadle.units import GIB, format_bytes
 
 
 def build_parser() -> Parser:
@@ -88,7 +88,7 @@ def _check_what_serving_needs_here(args: ServerArgs, folder: Path) -> None:
     if args.enable_trace:
         check_trace_settings(args.otlp_traces_endpoint)
     if args.chat_template:
-        from treadle.text.templates.jinja import load_templates
+        from treadle.chat.templates.jinja import load_templates
         from treadle.text.tokenizer import Tokenizer
 
         load_templates(Tokenizer(folder), args.chat_template)

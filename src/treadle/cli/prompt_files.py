@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.config.user_files import is_decoded, read_lines
+from treadle.args.user_files import is_decoded, read_lines
 
 PROMPT_KEYS = ("prompt", "text", "input_ids", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -1,8 +1,8 @@
 """`treadle serve`."""
 
+from treadle.args.command_line import Parser
+from treadle.args.server_args import ServerArgs
 from treadle.cli import interrupts
-from treadle.config.command_line import Parser
-from treadle.config.server_args import ServerArgs
 from treadle.server.lifecycle.start import launch_server
 
 

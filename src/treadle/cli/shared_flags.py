@@ -6,12 +6,12 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from treadle.config.command_line import Parser, add_flags, add_option, number, read_flags
-from treadle.config.flags import Flag, dashed, flags_of
-from treadle.config.server_args import ServerArgs
+from treadle.args.command_line import Parser, add_flags, add_option, number, read_flags
+from treadle.args.flags import Flag, dashed, flags_of
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, RequestError
-from treadle.text.inputs import GenerateInput
-from treadle.text.validation import Validator
+from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.validation import Validator
 
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _DEFAULTS = {"log_level": "warning"}

@@ -7,19 +7,19 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any, Self
 
-from treadle.config.flags import flags_of
-from treadle.config.server_args import ServerArgs
+from treadle.args.flags import flags_of
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
+from treadle.frontend import operations, scoring
+from treadle.frontend.fields import Fields
+from treadle.frontend.results import GENERATE_FIELDS, GenerateCall, Result
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch import hooks
 from treadle.launch.engine_thread import EngineThread, Source, Stream
 from treadle.launch.front_end import front_end
 from treadle.launch.launcher import launch_subprocesses
 from treadle.launch.supervisor import Supervisor
 from treadle.messages import Continue, ControlReply, FlushCache, PauseMode
-from treadle.text import operations, scoring
-from treadle.text.fields import Fields
-from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
-from treadle.text.tokenizer_manager import TokenizerManager
 
 _REFUSED = (
     *("tokenizer_worker_num", "grpc_mode", "enable_metrics"),

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Generic, Self, TypeVar
 
 from treadle.errors import EngineError
-from treadle.text.generation import Generation
+from treadle.frontend.generation import Generation
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from treadle.frontend.generation import Observer
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.threads import in_daemon_thread
 from treadle.messages import GetLoad
-from treadle.text.generation import Observer
-from treadle.text.tokenizer_manager import TokenizerManager
 
 logger = logging.getLogger(__name__)
 

@@ -11,19 +11,19 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from treadle.config.machine import numa_share
-from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks, local_ranks, rank_label
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
 from treadle.launch.pipes import PipeWriter
+from treadle.planner.ranks import Ranks, local_ranks, rank_label
+from treadle.system import numa_share
 from treadle.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
+    from treadle.chat.templates import TemplateManager
+    from treadle.frontend.detokenizer_manager import DetokenizerManager
+    from treadle.frontend.tokenizer_manager import TokenizerManager
     from treadle.launch.child import Launcher
     from treadle.scheduler.scheduler import Scheduler
-    from treadle.text.detokenizer_manager import DetokenizerManager
-    from treadle.text.templates import TemplateManager
-    from treadle.text.tokenizer_manager import TokenizerManager
 
 InitTokenizerManager = Callable[[ServerArgs, PortArgs], "tuple[TokenizerManager, TemplateManager]"]
 RunSchedulerProcess = Callable[[ServerArgs, PortArgs, Ranks, PipeWriter], None]
@@ -36,8 +36,8 @@ def init_tokenizer_manager(
     tokenizer_manager_class: type[TokenizerManager] | None = None,
 ) -> tuple[TokenizerManager, TemplateManager]:
     """Build the tokenizer manager and the template manager. Runs once in every worker."""
-    from treadle.text.templates import TemplateManager
-    from treadle.text.tokenizer_manager import TokenizerManager
+    from treadle.chat.templates import TemplateManager
+    from treadle.frontend.tokenizer_manager import TokenizerManager
 
     manager = (tokenizer_manager_class or TokenizerManager)(server_args, port_args)
     return manager, TemplateManager(manager.tokenizer, server_args)
@@ -66,7 +66,7 @@ def run_detokenizer_process(
     detokenizer_manager_class: type[DetokenizerManager] | None = None,
 ) -> None:
     """Turn output tokens into text for ever."""
-    from treadle.text.detokenizer_manager import DetokenizerManager
+    from treadle.frontend.detokenizer_manager import DetokenizerManager
 
     manager = (detokenizer_manager_class or DetokenizerManager)(server_args, port_args)
     gc.freeze()

@@ -11,23 +11,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.config.devices import choose_backend, memory_for_plan
-from treadle.config.model_config import ModelConfig, load_model_config
-from treadle.config.model_files import fetch_metadata
-from treadle.config.planner import Plan, make_plan
-from treadle.config.port_args import PortArgs
-from treadle.config.ranks import local_ranks, rank_label
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch import hooks
 from treadle.launch.supervisor import Report, Supervisor
+from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.registry import check_supported, with_registered_models
+from treadle.planner.devices import choose_backend, memory_for_plan
+from treadle.planner.plan import Plan, make_plan
+from treadle.planner.ranks import local_ranks, rank_label
 from treadle.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
+    from treadle.chat.templates import TemplateManager
+    from treadle.frontend.tokenizer_manager import TokenizerManager
     from treadle.launch.nodes import Nodes
-    from treadle.text.templates import TemplateManager
-    from treadle.text.tokenizer_manager import TokenizerManager
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from treadle.config.planner import Plan
 from treadle.messages import Message
+from treadle.planner.plan import Plan
 
 SECONDS_OF_SILENCE = 8  # after which the link counts as cut
 _LONGEST_LINE = 2**20

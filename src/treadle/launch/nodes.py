@@ -9,15 +9,15 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from treadle.config.checks import split_address
-from treadle.config.flags import dashed
-from treadle.config.model_config import ModelConfig
-from treadle.config.planner import Plan
-from treadle.config.server_args import ServerArgs
-from treadle.config.version import treadle_version
+from treadle.args.checks import split_address
+from treadle.args.flags import dashed
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch.node_link import Goodbye, Hello, NodeLink, NodeMessage, Ready, Welcome
 from treadle.launch.supervisor import Report, Supervisor
+from treadle.models.model_config import ModelConfig
+from treadle.planner.plan import Plan
+from treadle.version import treadle_version
 
 logger = logging.getLogger(__name__)
 

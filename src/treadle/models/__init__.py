@@ -1,1 +1,1 @@
-"""Architectures and checkpoint reading."""
+"""One file per family, and the parts that they are built from."""

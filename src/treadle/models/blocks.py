@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Self
 
 from treadle.backends.interface import Activations, Attention, DeltaNet, Norm, Ops, Vector
+from treadle.checkpoint.tensors import read_floats, take_columns, take_item, take_rows
 from treadle.models.decoder import Stream
 from treadle.models.rope import make_rope
-from treadle.models.tensors import read_floats, take_columns, take_item, take_rows
 from treadle.models.weights import Projection, Weights, activation_of
 
 

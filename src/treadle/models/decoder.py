@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
-from treadle.config.model_config import ModelConfig
+from treadle.checkpoint.tensors import same_values, take_rows
+from treadle.models.model_config import ModelConfig
 from treadle.models.rope import make_rope
-from treadle.models.tensors import same_values, take_rows
 from treadle.models.weights import Projection, Weights, activation_of
 
 # Where checkpoints keep the text model, and the head that goes with it.

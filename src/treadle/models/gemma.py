@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from treadle.backends.interface import Activations, Norm, Ops
-from treadle.config.model_config import ModelConfig
+from treadle.checkpoint.tensors import take_columns
 from treadle.errors import ModelError
 from treadle.models.blocks import MixtureOfExperts, Mlp, SelfAttention
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream, Table
-from treadle.models.tensors import take_columns
+from treadle.models.model_config import ModelConfig
 from treadle.models.weights import Weights, activation_of
 
 

@@ -1,11 +1,11 @@
 """GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
 
 from treadle.backends.interface import Activations, Norm, Ops
-from treadle.config.model_config import ModelConfig
+from treadle.checkpoint.tensors import transpose
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.decoder import Decoder, Layer, PreNormLayer
-from treadle.models.tensors import transpose
+from treadle.models.model_config import ModelConfig
 from treadle.models.weights import Projection, Weights
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from treadle.backends.interface import Model, Packer
-from treadle.config.model_config import ModelConfig
-from treadle.config.model_files import fetch_metadata, fetch_weights, is_gguf
-from treadle.config.shard import Shard
-from treadle.models.checkpoint import Checkpoint, TensorSource
-from treadle.models.dummy import DummyCheckpoint
+from treadle.checkpoint.dummy import DummyCheckpoint
+from treadle.checkpoint.model_files import fetch_metadata, fetch_weights, is_gguf
+from treadle.checkpoint.safetensors import Checkpoint, TensorSource
+from treadle.models.model_config import ModelConfig
 from treadle.models.registry import check_supported
 from treadle.models.rope import rope_notice
+from treadle.models.shard import Shard
 from treadle.models.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def open_checkpoint(model_path: str, revision: str | None) -> TensorSource:
     files = fetch_weights(model_path, revision)
     if not is_gguf(model_path):
         return Checkpoint(files)
-    from treadle.models.gguf import GgufCheckpoint
+    from treadle.checkpoint.gguf.reader import GgufCheckpoint
 
     return GgufCheckpoint(fetch_metadata(model_path, revision), files)
 

@@ -1,11 +1,11 @@
 """Qwen3.5, dense or with experts: gated DeltaNet layers between layers of gated attention."""
 
 from treadle.backends.interface import Activations
-from treadle.config.model_config import ModelConfig
 from treadle.errors import ModelError
 from treadle.models.blocks import GatedDeltaNet, MixtureOfExperts, Mlp, SelfAttention
 from treadle.models.decoder import Block, Stream
 from treadle.models.llama import Llama
+from treadle.models.model_config import ModelConfig
 from treadle.models.weights import Weights, activation_of
 
 

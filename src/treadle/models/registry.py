@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from treadle.config.model_config import ModelConfig
-from treadle.config.model_types import family_of
 from treadle.errors import ModelError
 from treadle.models.decoder import Decoder
 from treadle.models.gemma import Gemma3, Gemma4
 from treadle.models.gpt2 import Gpt2
 from treadle.models.llama import Llama, Phi3, Qwen2, Qwen3
+from treadle.models.model_config import ModelConfig
+from treadle.models.model_types import family_of
 from treadle.models.qwen3_5 import Qwen3_5
 
 ENTRY_POINT_GROUP = "treadle.models"

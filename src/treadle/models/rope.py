@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from treadle.backends.interface import Rope
-from treadle.config.model_config import LayerShape, ModelConfig
-from treadle.config.model_types import FULL
 from treadle.errors import ModelError
+from treadle.models.model_config import LayerShape, ModelConfig
+from treadle.models.model_types import FULL
 
 Settings = dict[str, Any]
 _TRAINED_LENGTH = "original_max_position_embeddings"

@@ -16,11 +16,11 @@ from treadle.backends.interface import (
     StoredTensor,
     Vector,
 )
-from treadle.config.model_config import LayerShape, ModelConfig
-from treadle.config.shard import Shard
+from treadle.checkpoint import tensors
+from treadle.checkpoint.safetensors import TensorSource
 from treadle.errors import ModelError
-from treadle.models import tensors
-from treadle.models.checkpoint import TensorSource
+from treadle.models.model_config import LayerShape, ModelConfig
+from treadle.models.shard import Shard
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

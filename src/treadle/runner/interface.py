@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn, Protocol, Self
 
-from treadle.config.model_config import ModelConfig
 from treadle.messages import TokenizedRequest, TokenLogprob
+from treadle.models.model_config import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
+from treadle.args.server_args import ServerArgs
 from treadle.backends.execution import CHOOSE, Backend, Draw, Drawn, Pools, Rules
 from treadle.backends.interface import Model, Packer
-from treadle.config.model_config import ModelConfig, load_model_config
-from treadle.config.model_files import fetch_metadata
-from treadle.config.server_args import ServerArgs
-from treadle.config.shard import Shard
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError, RequestError
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.loader import model_builder
+from treadle.models.model_config import ModelConfig, load_model_config
+from treadle.models.shard import Shard
 from treadle.runner.batches import Layout, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
-    from treadle.runner.grammar.grammars import Grammars
+    from treadle.grammar.masks import Grammars
 
 # The chunk and the position of each draw, and the function that waits for those draws.
 _Pending = tuple[list[tuple[int, int]], Callable[[], Sequence[Drawn]]]
@@ -165,7 +165,7 @@ class ModelRunner:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from treadle.runner.grammar.grammars import Grammars  # most servers never need it
+        from treadle.grammar.masks import Grammars  # most servers never need it
 
         return Grammars(self._folder, self._config.vocab_size, self._config.eos_token_ids)
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from treadle.config.model_config import PAGE_SIZE
 from treadle.messages import Finish
 from treadle.runner.interface import Chunk, ChunkResult
 from treadle.scheduler.limits import Limits
@@ -12,6 +11,7 @@ from treadle.scheduler.ngram import NgramDrafter
 from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.waiting_queue import WaitingQueue
+from treadle.units import PAGE_SIZE
 
 MAX_YIELDS = 3  # after this many preemptions, a low priority no longer makes a request the victim
 
@@ -147,7 +147,7 @@ class Batcher:
     def _add(self, step: Step, sequence: Sequence, end: int) -> None:
         request, token_ids, pages = sequence.request, sequence.token_ids, sequence.pages
         chunk = Chunk(request, token_ids, sequence.planned, end, pages, [], sequence.score_from)
-        self._cache.equip(sequence, chunk)
+        self._cache.assign_slots(sequence, chunk)
         sequence.planned = end
         sequence.in_flight += 1
         step.sequences.append(sequence)

@@ -1,12 +1,13 @@
 """The prefix cache of models with window or recurrent layers, which cannot resume everywhere."""
 
-from treadle.config.model_config import PAGE_SIZE
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.runner.interface import CacheTraits, Chunk
-from treadle.scheduler.radix_cache import Node, RadixCache, pages_for
+from treadle.scheduler.node import Node
+from treadle.scheduler.radix_cache import RadixCache, pages_for
 from treadle.scheduler.resume_points import ResumePoints
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.side_pool import SidePool
+from treadle.units import PAGE_SIZE
 
 # Nothing shows where a prompt's shared part ends until a second one comes. So chunks start short
 # and grow, and the states at their ends cover at least a quarter of any prefix.
@@ -33,9 +34,9 @@ class HybridCache(RadixCache):
         self._saves_states = self._enabled and self.states.size > 0
         self._points = ResumePoints(traits.turn_end_ids)
 
-    def census(self) -> dict[str, tuple[int, int]]:
+    def pool_counts(self) -> dict[str, tuple[int, int]]:
         pools = {"window pages": self.windows, "state slots": self.states}
-        return super().census() | {name: (p.available, p.size) for name, p in pools.items()}
+        return super().pool_counts() | {name: (p.available, p.size) for name, p in pools.items()}
 
     def expect(self, sequence: Sequence) -> None:
         self._points.add(sequence)
@@ -85,7 +86,7 @@ class HybridCache(RadixCache):
         sequence.window_pages += [self.windows.take() for _ in range(missing)]
         return True
 
-    def equip(self, sequence: Sequence, chunk: Chunk) -> None:
+    def assign_slots(self, sequence: Sequence, chunk: Chunk) -> None:
         chunk.window_pages, chunk.state_slot = sequence.window_pages, sequence.state_slot
         if sequence.has_jumped:
             sequence.has_jumped = False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import RequestError
 from treadle.runner.interface import Runner
 

@@ -2,7 +2,7 @@
 
 _SIZES = (4, 2)  # of the indexed n-grams; the longer is the better witness
 _LONGEST_MATCH = 24  # looking further back would not change a draft
-_MAX_DOUBT = 8
+_MAX_BACKOFF = 8
 
 
 class NgramDrafter:
@@ -17,7 +17,7 @@ class NgramDrafter:
         self._follower: dict[tuple[int, ...], int] = {}  # n-gram -> the latest position after it
         self._indexed = 0
         self._distance = 0  # how far back the last draft's source lay
-        self._doubt = 0
+        self._backoff = 0
 
     def draft(self, limit: int) -> list[int]:
         self._index_new_tokens()
@@ -27,7 +27,7 @@ class NgramDrafter:
             sources.insert(0, end - self._distance)  # a copy in progress wins a tie
         lengths = [self._match_length(source) for source in sources]
         matched = max(lengths)
-        size = min(limit, matched - 1 - self._doubt)
+        size = min(limit, matched - 1 - self._backoff)
         if size <= 0:
             return []
         source = sources[lengths.index(matched)]
@@ -36,9 +36,9 @@ class NgramDrafter:
 
     def record(self, drafted: int, accepted: int) -> None:
         if accepted == drafted:
-            self._doubt = max(0, self._doubt - accepted)
+            self._backoff = max(0, self._backoff - accepted)
         elif 2 * accepted < drafted:
-            self._doubt = min(_MAX_DOUBT, self._doubt + 1)
+            self._backoff = min(_MAX_BACKOFF, self._backoff + 1)
 
     def _index_new_tokens(self) -> None:
         end = len(self._tokens)

@@ -3,11 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from treadle.config.model_config import PAGE_SIZE
 from treadle.messages import TokenizedRequest
 from treadle.runner.interface import Chunk
+from treadle.scheduler.node import Node
 from treadle.scheduler.page_pool import PagePool
 from treadle.scheduler.sequence import Sequence
+from treadle.units import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:
@@ -20,29 +21,6 @@ def prefix_hashes(request: TokenizedRequest, length: int) -> list[int]:
     for end in range(PAGE_SIZE, length + 1, PAGE_SIZE):
         hashes.append(hash((hashes[-1], *request.input_ids[end - PAGE_SIZE : end])))
     return hashes
-
-
-class Node:
-    """One full page. The path from the root spells the tokens that it depends on."""
-
-    __slots__ = ("children", "depth", "evicted", "key", "locks", "page", "parent")
-
-    def __init__(self, parent: "Node | None" = None, key: Hashable = None, page: int = -1) -> None:
-        self.parent: Node = parent or self
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.key = key
-        self.page = page
-        self.children: dict[Hashable, Node] = {}
-        self.locks = 0
-        self.evicted = False
-
-    def path_from(self, depth: int) -> list["Node"]:
-        """The nodes below that depth, down to this one."""
-        path, node = [], self
-        while node.depth > depth:
-            path.append(node)
-            node = node.parent
-        return path[::-1]
 
 
 class RadixCache:
@@ -60,7 +38,7 @@ class RadixCache:
     def available(self) -> int:
         return self.pool.free + len(self._evictable)
 
-    def census(self) -> dict[str, tuple[int, int]]:
+    def pool_counts(self) -> dict[str, tuple[int, int]]:
         """For each pool, how many of its items are free or evictable, and how many there are."""
         return {"KV pages": (self.available, self.pool.size)}
 
@@ -111,7 +89,7 @@ class RadixCache:
         self._add_pages(sequence, missing)
         return True
 
-    def equip(self, sequence: Sequence, chunk: Chunk) -> None:
+    def assign_slots(self, sequence: Sequence, chunk: Chunk) -> None:
         """Give a chunk what it needs besides its pages."""
 
     def publish(self, sequence: Sequence, chunk: Chunk) -> None:

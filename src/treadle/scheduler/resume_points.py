@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from treadle.config.model_config import PAGE_SIZE
 from treadle.scheduler.radix_cache import prefix_hashes
 from treadle.scheduler.sequence import Sequence
+from treadle.units import PAGE_SIZE
 
 MIN_GAIN = 2  # pages; a guess closer than this to the one before it is not worth a step
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from treadle.config.port_args import PortArgs
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import RequestError
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (

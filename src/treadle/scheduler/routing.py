@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from treadle.config.model_config import PAGE_SIZE
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.messages import ReplicaState, TokenizedRequest
 from treadle.scheduler.radix_cache import prefix_hashes
+from treadle.units import PAGE_SIZE
 
 # A replica's cost is (its open requests + _BASE) * (1 + _MISS * the uncached share of the prompt).
 # So a full hit outweighs 4 open requests beside an idle replica, and half as many again under load.

@@ -5,9 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
-from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks, position_of, shard_of
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError, ModelError, RequestError
 from treadle.ipc import Receiver
 from treadle.messages import (
@@ -26,6 +25,7 @@ from treadle.messages import (
     UpdateVote,
     UpdateWeights,
 )
+from treadle.planner.ranks import Ranks, position_of, shard_of
 from treadle.runner.interface import ChunkResult, Follower, Runner
 from treadle.runner.updates import update_together
 from treadle.scheduler.batcher import Batcher, Step
@@ -96,7 +96,7 @@ class Scheduler:
 
     def self_check_during_idle(self) -> None:
         """Called whenever no request is open. Raises if a page or a slot has been lost."""
-        requests, pools = len(self._batcher.running) + len(self._queue), self._cache.census()
+        requests, pools = len(self._batcher.running) + len(self._queue), self._cache.pool_counts()
         if requests or any(available != size for available, size in pools.values()):
             counts = ", ".join(f"{n} of its {size} {name}" for name, (n, size) in pools.items())
             raise EngineError(

@@ -1,20 +1,17 @@
 """A request's state inside the scheduler."""
 
 import time
-from typing import TYPE_CHECKING
 
 from treadle.messages import Finish, RequestStats, TokenizedRequest, TokenLogprob
 from treadle.runner.interface import ChunkResult
-
-if TYPE_CHECKING:
-    from treadle.scheduler.ngram import NgramDrafter
-    from treadle.scheduler.radix_cache import Node
+from treadle.scheduler.ngram import NgramDrafter
+from treadle.scheduler.node import Node
 
 
 class Sequence:
     """The tokens known so far, how many of them have K and V, and the pages that hold those."""
 
-    def __init__(self, request: TokenizedRequest, capacity: int, root: "Node") -> None:
+    def __init__(self, request: TokenizedRequest, capacity: int, root: Node) -> None:
         self.request = request
         self.token_ids = list(request.input_ids)
         self.prompt_length = len(self.token_ids)

@@ -2,8 +2,8 @@
 
 from collections import Counter, OrderedDict
 
+from treadle.scheduler.node import Node
 from treadle.scheduler.page_pool import PagePool
-from treadle.scheduler.radix_cache import Node
 
 
 class SidePool:

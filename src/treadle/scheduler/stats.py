@@ -3,12 +3,12 @@
 import logging
 import time
 
-from treadle.config.model_config import PAGE_SIZE
 from treadle.messages import Load
 from treadle.runner.interface import ChunkResult
 from treadle.scheduler.batcher import Batcher, Step
 from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.waiting_queue import WaitingQueue
+from treadle.units import PAGE_SIZE
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from treadle.config.machine import available_memory
 from treadle.errors import UnavailableError
+from treadle.system import available_memory
 
 _UNIT_BYTES = 2**18  # a smaller body is not counted
 _EXPANSION = 32  # of a body, once it is parsed and tokenized

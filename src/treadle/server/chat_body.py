@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from treadle.chat.conversation import Chat, Tool
+from treadle.frontend.chat import ChatGeneration, start_chat
+from treadle.frontend.fields import Fields, shown
+from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.validation import read_cache_salt
 from treadle.server import http, streams
-from treadle.text.chat import ChatGeneration, start_chat
-from treadle.text.conversation import Chat, Tool
-from treadle.text.fields import Fields, shown
-from treadle.text.inputs import GenerateInput
-from treadle.text.validation import read_cache_salt
 
 T = TypeVar("T")
 

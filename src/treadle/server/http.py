@@ -10,12 +10,13 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from treadle import limits
 from treadle.errors import RequestError
+from treadle.frontend.fields import shown
+from treadle.frontend.inputs import TRACE_HEADERS
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.server.json_body import parse_object
-from treadle.text import limits
-from treadle.text.fields import shown, well_formed
-from treadle.text.inputs import TRACE_HEADERS
-from treadle.text.tokenizer_manager import TokenizerManager
+from treadle.text.unicode import well_formed
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ import time
 
 import uvicorn
 
+from treadle import limits
 from treadle.server.app import create_app
-from treadle.server.lifecycle.port import listen
+from treadle.server.port import listen
 from treadle.server.service import Service
-from treadle.text import limits
 
 # Longer than clients and load balancers keep a connection, so that they never reuse a closed one.
 _KEEP_ALIVE_SECONDS = 620

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from treadle.errors import RequestError
-from treadle.text.fields import well_formed
-from treadle.text.limits import MAX_JSON_DEPTH, MAX_JSON_OBJECTS, MAX_JSON_VALUES
+from treadle.limits import MAX_JSON_DEPTH, MAX_JSON_OBJECTS, MAX_JSON_VALUES
+from treadle.text.unicode import well_formed
 
 _PIECE_BYTES = 2**16
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # read as signed

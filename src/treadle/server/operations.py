@@ -5,10 +5,10 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from treadle.errors import RequestError, UnavailableError
+from treadle.frontend.operations import get_load
 from treadle.launch.front_end import stuck_message
 from treadle.messages import Load
 from treadle.server.service import Service
-from treadle.text.operations import get_load
 
 _SECONDS_FOR_GAUGES = 5  # half of Prometheus's default time limit
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
+from treadle.chat.templates import TemplateManager
 from treadle.errors import UnavailableError
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.front_end import stuck_message
 from treadle.server.keys import Keys
-from treadle.text.templates import TemplateManager
-from treadle.text.tokenizer_manager import TokenizerManager
 
 if TYPE_CHECKING:
     from treadle.telemetry.metrics import Metrics

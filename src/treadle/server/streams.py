@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.errors import RequestError
+from treadle.frontend.generation import Generation
 from treadle.server.http import client_left, encode_json, error_body
-from treadle.text.generation import Generation
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

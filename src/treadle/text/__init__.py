@@ -1,1 +1,1 @@
-"""Text to token ids and back."""
+"""The tokenizer, the vocabulary and stop strings."""

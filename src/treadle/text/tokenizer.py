@@ -6,11 +6,11 @@ from pathlib import Path
 
 import tokenizers
 
-from treadle.config.model_files import read_json
-from treadle.config.tokenizer_file import named_tokens, read_tokenizer_file
+from treadle.checkpoint.json_file import read_json
+from treadle.checkpoint.tokenizer_file import named_tokens, read_tokenizer_file
 from treadle.errors import ModelError
 from treadle.text.encoding import encode
-from treadle.text.fields import well_formed
+from treadle.text.unicode import well_formed
 from treadle.text.vocabulary import Vocabulary
 
 _PIECE_CHARS = 2**16

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from treadle.config.tokenizer_file import AddedToken, TokenizerModel, read_tokenizer_file
+from treadle.checkpoint.tokenizer_file import AddedToken, TokenizerModel, read_tokenizer_file
 from treadle.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -13,9 +13,9 @@ from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Activation, Buffer, DataType, Format, Scope
 from treadle.backends.cpu.backend import KERNELS_VARIABLE, CpuBackend, choose_kernels
 from treadle.backends.execution import Pools
-from treadle.config.model_config import load_model_config
 from treadle.errors import ConfigError
 from treadle.models.loader import model_builder
+from treadle.models.model_config import load_model_config
 
 
 def load(folder, quantization=None):

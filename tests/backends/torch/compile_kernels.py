@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 
 from treadle.backends.execution import Pools
 from treadle.backends.interface import Attention, DeltaNet, Norm, Rope
+from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out
 from treadle.backends.torch.caches import Caches
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.fused_ops import FusedOps
 from treadle.backends.torch.packer import TorchExperts
-from treadle.config.model_config import LayerCache
 
 SHAPES = {  # the type, and the attention's query heads, KV heads, width and window
     "qwen3": (torch.bfloat16, 16, 8, 128, 0),

@@ -9,12 +9,13 @@ import torch
 from tests.backends.torch.gpus import DTYPES, IS_REAL, new_gpu
 from treadle.backends.execution import Pools
 from treadle.backends.interface import Attention, DeltaNet, Norm, Rope
+from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out
 from treadle.backends.torch.caches import Caches
 from treadle.backends.torch.fused_ops import FusedOps
 from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.packer import TorchExperts
-from treadle.config.model_config import PAGE_SIZE, LayerCache
+from treadle.units import PAGE_SIZE
 
 GPU = new_gpu()
 PAGES = 120

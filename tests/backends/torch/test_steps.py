@@ -13,10 +13,11 @@ from treadle.backends.torch import backend, fused_ops
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.graphs import DecodeGraphs
 from treadle.backends.torch.ops import TorchOps
-from treadle.config.model_config import PAGE_SIZE, load_model_config
 from treadle.errors import ConfigError, ModelError
 from treadle.messages import LogprobOptions
+from treadle.models.model_config import load_model_config
 from treadle.runner.model_runner import ModelRunner
+from treadle.units import PAGE_SIZE
 
 PAGES, SLOTS, CONTEXT = 40, 16, 128
 SAMPLINGS = [

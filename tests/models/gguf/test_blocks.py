@@ -10,8 +10,8 @@ from tests.models.gguf.writer import BLOCK_TYPES, random_matrix
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
-from treadle.config.gguf.header import TensorInfo
-from treadle.config.gguf.layout import packed_bytes
+from treadle.checkpoint.gguf.header import TensorInfo
+from treadle.checkpoint.gguf.layout import packed_bytes
 
 COLUMNS, TOKENS = 768, 11
 MIXES = [

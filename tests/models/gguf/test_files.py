@@ -23,9 +23,9 @@ from tests.models.gguf.writer import (
 )
 from tests.models.scoring import load, score
 from tests.servers import REAL_MODEL, serve
-from treadle.config.model_config import load_model_config
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, ModelError
+from treadle.models.model_config import load_model_config
 from treadle.models.registry import check_supported
 from treadle.text.tokenizer import Tokenizer
 
@@ -169,7 +169,7 @@ def test_defaults_and_both_scalings_come_from_the_file(path):
 def test_a_later_start_reads_no_header_and_imports_little(path):
     folder = fetch_metadata(str(write_gguf(path)))
     program = (
-        "import sys; from treadle.config.model_files import fetch_metadata;"
+        "import sys; from treadle.checkpoint.model_files import fetch_metadata;"
         "print(fetch_metadata(sys.argv[1]), *{'gguf', 'numpy', 'huggingface_hub'} & {*sys.modules})"
     )
     output = subprocess.check_output([sys.executable, "-c", program, path], text=True)

@@ -8,8 +8,8 @@ import pytest
 
 from tests.models.gguf.mock_hub import REPO, running_hub
 from tests.models.gguf.writer import SHAPE, derived, random_tensors, refusal, write_gguf
-from treadle.config.gguf.names import choose
-from treadle.config.model_files import fetch_metadata, fetch_weights
+from treadle.checkpoint.gguf.names import choose
+from treadle.checkpoint.model_files import fetch_metadata, fetch_weights
 from treadle.errors import ModelError
 
 MODEL = f"{REPO}:q8_0"

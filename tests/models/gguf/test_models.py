@@ -10,9 +10,9 @@ from tests.models.families import PROMPT
 from tests.models.gguf.writer import BLOCK_TYPES, SHAPE, VOCABULARY, random_tensors, write_gguf
 from tests.models.scoring import load, score
 from tests.models.test_shards import run_ranks
-from treadle.config.model_files import fetch_metadata, fetch_weights
+from treadle.checkpoint.gguf.reader import GgufCheckpoint
+from treadle.checkpoint.model_files import fetch_metadata, fetch_weights
 from treadle.errors import ModelError
-from treadle.models.gguf import GgufCheckpoint
 
 ALL_IDS = range(VOCABULARY)
 CONFIG = {

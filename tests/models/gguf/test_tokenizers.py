@@ -13,8 +13,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, tra
 
 from tests.models.gguf.writer import LETTERS, byte_level_vocabulary, derived, write_vocabulary
 from tests.servers import REAL_MODEL
-from treadle.config.model_files import fetch_metadata
-from treadle.text.templates.jinja import load_templates
+from treadle.chat.templates.jinja import load_templates
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.vocabulary import Vocabulary
 

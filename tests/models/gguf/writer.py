@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
 
 VOCABULARY = 203

@@ -21,8 +21,8 @@ from tests.server.chat.clients import (
 )
 from tests.servers import serve
 from tests.tiny_model import write_tiny_model
-from treadle.config.model_config import PAGE_SIZE
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
+from treadle.units import PAGE_SIZE
 
 each_route = pytest.mark.parametrize(
     "path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"]

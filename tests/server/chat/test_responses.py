@@ -13,7 +13,7 @@ from tests.server.chat.clients import (
     prompt_ids,
     say,
 )
-from treadle.config.model_files import fetch_metadata
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.text.tokenizer import Tokenizer
 
 CODEX_TOOLS = [

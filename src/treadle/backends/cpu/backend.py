@@ -11,7 +11,7 @@ from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.sampler import sampling_rules
 from treadle.backends.execution import Draw, Drawn, Pools, Span
 from treadle.backends.interface import Model, Packer
-from treadle.config.model_config import LayerCache
+from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
 from treadle.messages import TokenizedRequest
 

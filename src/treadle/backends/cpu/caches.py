@@ -2,7 +2,7 @@
 
 from treadle.backends.cpu import _native
 from treadle.backends.execution import Pools
-from treadle.config.model_config import LayerCache
+from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
 
 

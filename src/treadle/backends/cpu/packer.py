@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import DataType, Format
-from treadle.backends.interface import BLOCKS, Activation, Floats, StoredTensor
+from treadle.backends.formats import BLOCKS
+from treadle.backends.interface import Activation, Floats, StoredTensor
 
 
 class CpuExperts(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle.backends.collectives import Collectives
 from treadle.backends.execution import CHOOSE, Draw, Drawn, Pools, Span
 from treadle.backends.interface import Model, Packer
+from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out, with_pending_tokens
 from treadle.backends.torch.caches import Caches
 from treadle.backends.torch.device import Forward, open_device
@@ -18,10 +19,9 @@ from treadle.backends.torch.graphs import DecodeGraphs
 from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.packer import TorchPacker
 from treadle.backends.torch.sampler import Sampler, TorchRules
-from treadle.config.footprint import MIB, format_bytes
-from treadle.config.model_config import LayerCache
 from treadle.errors import ConfigError
 from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
+from treadle.units import MIB, format_bytes
 
 _GRAPH_BYTES = 256 * MIB  # kept free beside the caches
 _LOWER = "lower --mem-fraction-static or --max-total-tokens"

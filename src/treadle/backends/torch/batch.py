@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.backends.execution import Span
 from treadle.backends.torch.device import Device
-from treadle.config.model_config import PAGE_SIZE
+from treadle.units import PAGE_SIZE
 
 # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _ALIGNMENT = 4

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from treadle.backends.execution import Pools, Span
-from treadle.config.model_config import PAGE_SIZE, LayerCache
+from treadle.backends.layer_cache import LayerCache
+from treadle.units import PAGE_SIZE
 
 
 @dataclass(frozen=True)

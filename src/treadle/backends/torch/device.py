@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from treadle.config.devices import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
+from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 
 Forward = Callable[[], Tensor | None]
 

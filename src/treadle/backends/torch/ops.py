@@ -13,7 +13,7 @@ from treadle.backends.torch.batch import Batch
 from treadle.backends.torch.caches import Caches, KvCache, StateCache
 from treadle.backends.torch.device import Device
 from treadle.backends.torch.packer import TorchExperts, TorchMatrix
-from treadle.config.model_config import PAGE_SIZE
+from treadle.units import PAGE_SIZE
 
 Angles = tuple[Tensor, Tensor]  # the scaled cosines and sines: [rows, pairs]
 

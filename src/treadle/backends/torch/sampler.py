@@ -56,8 +56,10 @@ class Sampler:
         if random := [row for row, rules in enumerate(self._rules) if rules.is_random]:
             rows = self._device.upload(random)
             samplings = [self._rules[row].sampling for row in random]
-            sharpness = [_float32(1 / sampling.temperature) for sampling in samplings]
-            weights = scores[rows].sub_(best[rows, None]).mul_(self._column(sharpness)).exp_()
+            inverse_temperature = [_float32(1 / sampling.temperature) for sampling in samplings]
+            weights = (
+                scores[rows].sub_(best[rows, None]).mul_(self._column(inverse_temperature)).exp_()
+            )
             self._filter(weights, samplings)
             noise = [uniform(self._rules[row].sampling.seed, self._draws[row][1]) for row in random]
             totals = weights.cumsum(1, dtype=torch.float64)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.config.ranks import stage_of
-from treadle.config.shard import Shard
+from treadle.models.shard import Shard
+from treadle.planner.ranks import stage_of
 from treadle.runner.parallel.neighbours import MOST_BYTES, Neighbours
 from treadle.runner.parallel.peers import Peers
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FileStore, ProcessGroupGloo, Store, TCPStore, Work
 
-from treadle.config.port_args import PortArgs
+from treadle.args.port_args import PortArgs
 from treadle.errors import EngineError
 
 # Waiting is no failure: a server may be idle. The launchers notice a dead rank or link.

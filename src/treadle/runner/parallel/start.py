@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from treadle.config.port_args import PortArgs
-from treadle.config.ranks import Ranks, local_ranks, position_of, shard_of, stage_of
-from treadle.config.server_args import ServerArgs
-from treadle.config.shard import Shard
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
+from treadle.models.shard import Shard
+from treadle.planner.ranks import Ranks, local_ranks, position_of, shard_of, stage_of
 from treadle.runner.model_runner import ModelRunner
 from treadle.runner.parallel.collectives import CpuCollectives, GpuCollectives
 from treadle.runner.parallel.neighbours import Neighbours

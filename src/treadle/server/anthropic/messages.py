@@ -6,13 +6,20 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from treadle.chat.conversation import read_arguments
 from treadle.errors import RequestError
+from treadle.frontend.chat import (
+    MAX_COUNTED_TOKENS,
+    Block,
+    ChatGeneration,
+    Event,
+    Reply,
+    encode_chat,
+)
 from treadle.server import http, streams
 from treadle.server.anthropic.request import read_call
 from treadle.server.chat_body import read_body, run_chat
-from treadle.text.chat import MAX_COUNTED_TOKENS, Block, ChatGeneration, Event, Reply, encode_chat
-from treadle.text.conversation import read_arguments
-from treadle.text.fields import well_formed
+from treadle.text.unicode import well_formed
 
 Json = dict[str, Any]
 

@@ -2,10 +2,10 @@
 
 import secrets
 
+from treadle.chat.conversation import Chat, Message, Role, Tool, ToolCall
+from treadle.frontend.inputs import GenerateInput
 from treadle.server import http
 from treadle.server.chat_body import Body, check_tools, read_input, read_tool, set_schema
-from treadle.text.conversation import Chat, Message, Role, Tool, ToolCall
-from treadle.text.inputs import GenerateInput
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 # Claude Code's first system block. It differs in each request, and would defeat the prefix cache.

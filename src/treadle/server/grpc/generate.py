@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from treadle.chat.parsers.reply import REASONING_TAGS
 from treadle.errors import RequestError
+from treadle.frontend.generation import Generation, Sequence, merge_output
+from treadle.frontend.inputs import GenerateInput
 from treadle.messages import Output, TokenLogprob
-from treadle.text.generation import Generation, Sequence, merge_output
-from treadle.text.inputs import GenerateInput
-from treadle.text.parsers.reply import REASONING_TAGS
 from treadle.text.tokenizer import Tokenizer
 
 _NAMES = {"text": "tokenized", "input_ids": "tokenized.input_ids", "ebnf": "ebnf_grammar"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
+from treadle import limits
 from treadle.errors import RequestError
 from treadle.server.service import Service
-from treadle.text import limits
 
 _SERVICE = "/sglang.grpc.scheduler.SglangScheduler"
 _OPEN = {

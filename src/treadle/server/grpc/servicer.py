@@ -18,14 +18,14 @@ from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from treadle.config.model_files import METADATA_FILES, WEIGHT_INDEX
-from treadle.config.version import treadle_version
+from treadle.checkpoint.model_files import METADATA_FILES, WEIGHT_INDEX
 from treadle.errors import RequestError
+from treadle.frontend import operations
+from treadle.frontend.inputs import TRACE_HEADERS
 from treadle.messages import Abort, FlushCache
 from treadle.server.grpc import generate
 from treadle.server.service import Service
-from treadle.text import operations
-from treadle.text.inputs import TRACE_HEADERS
+from treadle.version import treadle_version
 
 SERVICE_NAME = "sglang.grpc.scheduler.SglangScheduler"
 _POLL_SECONDS = 0.2

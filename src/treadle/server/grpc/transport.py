@@ -6,13 +6,13 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as stubs
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, EngineError
+from treadle.limits import MAX_BODY_BYTES
 from treadle.server.grpc.guard import Guard
 from treadle.server.grpc.servicer import SERVICE_NAME, HealthServicer, SchedulerServicer
-from treadle.server.lifecycle.port import authority, reachable_host
+from treadle.server.port import authority, reachable_host
 from treadle.server.service import Service
-from treadle.text.limits import MAX_BODY_BYTES
 
 _FLUSH_SECONDS = 0.5
 

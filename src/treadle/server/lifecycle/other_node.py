@@ -4,7 +4,7 @@ import logging
 import queue
 from contextlib import suppress
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.launch.hooks import RunSchedulerProcess
 from treadle.launch.launcher import launch_other_node
 from treadle.launch.supervisor import Supervisor

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError, TreadleError
 from treadle.launch.launcher import Launched
 from treadle.launch.supervisor import Child, Supervisor

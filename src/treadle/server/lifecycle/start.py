@@ -15,15 +15,15 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from importlib.util import find_spec
 
-from treadle.config.port_args import PortArgs
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, install_hint
 from treadle.launch import hooks
 from treadle.launch.launcher import for_worker, launch_subprocesses
 from treadle.launch.supervisor import Child, Supervisor
-from treadle.server.lifecycle.port import Reservation
 from treadle.server.lifecycle.signals import StopSignals
 from treadle.server.lifecycle.warmup import execute_warmup
+from treadle.server.port import Reservation
 
 _GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 

@@ -3,8 +3,8 @@
 from itertools import pairwise
 from typing import Any
 
-from treadle.config.server_args import ServerArgs
-from treadle.server.lifecycle.port import authority, reachable_host
+from treadle.args.server_args import ServerArgs
+from treadle.server.port import authority, reachable_host
 
 
 def listening_line(args: ServerArgs) -> str:

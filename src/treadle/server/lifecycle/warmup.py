@@ -2,9 +2,9 @@
 
 import json
 
-from treadle.config.server_args import ServerArgs
+from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError
-from treadle.server.lifecycle.port import reachable_host
+from treadle.server.port import reachable_host
 
 
 def execute_warmup(server_args: ServerArgs) -> bool:

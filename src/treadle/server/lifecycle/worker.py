@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from treadle.config.port_args import PortArgs
-from treadle.config.server_args import ServerArgs
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
+from treadle.chat.templates import TemplateManager
+from treadle.frontend.generation import Observer
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.front_end import front_end
 from treadle.launch.hooks import InitTokenizerManager
 from treadle.launch.threads import in_daemon_thread
 from treadle.server.service import Service, Transport
 from treadle.telemetry.logs import configure_logging
-from treadle.text.generation import Observer
-from treadle.text.templates import TemplateManager
-from treadle.text.tokenizer_manager import TokenizerManager
 
 if TYPE_CHECKING:
     from treadle.launch.child import Launcher

@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from treadle.frontend import operations
 from treadle.messages import Continue, FlushCache
 from treadle.server import http
-from treadle.text import operations
 
 router = APIRouter()
 

@@ -6,9 +6,9 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from treadle.frontend import scoring
+from treadle.frontend.results import GENERATE_FIELDS, GenerateCall, Result
 from treadle.server import http, streams
-from treadle.text import scoring
-from treadle.text.results import GENERATE_FIELDS, GenerateCall, Result
 
 router = APIRouter()
 

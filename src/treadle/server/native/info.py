@@ -4,9 +4,9 @@ import re
 
 from fastapi import APIRouter, Request, Response
 
+from treadle.frontend import operations
+from treadle.frontend.fields import Fields
 from treadle.server import http
-from treadle.text import operations
-from treadle.text.fields import Fields
 
 router = APIRouter()
 

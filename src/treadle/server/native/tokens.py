@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from treadle.frontend.fields import Fields, is_nested
+from treadle.frontend.tokenizer_manager import TokenizerManager
+from treadle.limits import MAX_DETOKENIZE_TOKENS, MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from treadle.server import http
-from treadle.text.fields import Fields, is_nested
-from treadle.text.limits import MAX_DETOKENIZE_TOKENS, MAX_SEQUENCES, MAX_TOKENIZE_CHARS
-from treadle.text.tokenizer_manager import TokenizerManager
 
 router = APIRouter()
 

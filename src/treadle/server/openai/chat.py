@@ -6,15 +6,15 @@ from functools import partial
 
 from fastapi import Request, Response
 
+from treadle.chat.conversation import Chat
+from treadle.frontend.chat import Block, ChatGeneration, Event, Reply
+from treadle.frontend.inputs import GenerateInput
 from treadle.messages import TokenLogprob
 from treadle.server import http, streams
 from treadle.server.chat_body import Body, read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.chat_request import read_chat
 from treadle.server.openai.common import Json
-from treadle.text.chat import Block, ChatGeneration, Event, Reply
-from treadle.text.conversation import Chat
-from treadle.text.inputs import GenerateInput
 
 _FINISH_REASONS = {"stop": "stop", "calls": "tool_calls", "length": "length"}
 

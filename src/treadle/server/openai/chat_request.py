@@ -2,8 +2,7 @@
 
 from typing import cast, get_args
 
-from treadle.server.chat_body import Body, check_tools, read_tool
-from treadle.text.conversation import (
+from treadle.chat.conversation import (
     Chat,
     Message,
     Role,
@@ -12,6 +11,7 @@ from treadle.text.conversation import (
     ToolChoice,
     read_arguments,
 )
+from treadle.server.chat_body import Body, check_tools, read_tool
 
 ROLES: dict[str, Role] = {
     "system": "system",

@@ -6,11 +6,11 @@ from typing import Any
 
 from fastapi import Request
 
+from treadle.frontend.generation import Generation
+from treadle.frontend.inputs import GenerateInput
 from treadle.messages import TokenLogprob
 from treadle.server import http
 from treadle.server.chat_body import Body, read_input, set_schema
-from treadle.text.generation import Generation
-from treadle.text.inputs import GenerateInput
 from treadle.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

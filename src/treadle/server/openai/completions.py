@@ -8,14 +8,14 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from treadle import limits
+from treadle.frontend.generation import Generation, Sequence
+from treadle.frontend.inputs import GenerateInput
 from treadle.messages import Output, TokenLogprob
 from treadle.server import http, streams
 from treadle.server.chat_body import Body, read_body
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
-from treadle.text import limits
-from treadle.text.generation import Generation, Sequence
-from treadle.text.inputs import GenerateInput
 from treadle.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16

@@ -5,9 +5,9 @@ import time
 from fastapi import Request, Response
 
 from treadle.errors import RequestError
+from treadle.frontend.fields import shown
 from treadle.server import http
 from treadle.server.openai.common import Json
-from treadle.text.fields import shown
 
 _STARTED_AT = int(time.time())
 

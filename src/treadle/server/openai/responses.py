@@ -7,14 +7,14 @@ from itertools import chain, count
 
 from fastapi import Request, Response
 
+from treadle.chat.conversation import read_arguments
 from treadle.errors import RequestError
+from treadle.frontend.chat import Block, ChatGeneration, Event
 from treadle.server import http, streams
 from treadle.server.chat_body import read_body, run_chat
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.server.openai.responses_request import DeclaredTool, ResponsesCall
-from treadle.text.chat import Block, ChatGeneration, Event
-from treadle.text.conversation import read_arguments
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}

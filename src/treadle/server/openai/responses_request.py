@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from treadle.chat.conversation import Chat, Message, Tool, ToolCall
+from treadle.frontend.inputs import GenerateInput
 from treadle.server import http
 from treadle.server.chat_body import Body, check_tools, read_input, read_tool, set_schema
 from treadle.server.openai.chat_request import ROLES, read_call_arguments, read_call_mode, read_part
 from treadle.server.openai.common import Json, new_id
-from treadle.text.conversation import Chat, Message, Tool, ToolCall
-from treadle.text.inputs import GenerateInput
 
 _CUSTOM_PARAMETERS = {
     "type": "object",

@@ -9,9 +9,9 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from treadle.config.version import treadle_version
 from treadle.server.openapi import chat, native
 from treadle.server.openapi.shapes import BOOLEAN, STRING, TOKEN_ID, either, fields, integer
+from treadle.version import treadle_version
 
 _BODIES = native.BODIES | chat.BODIES
 _ERROR = fields({"error": fields({"message": STRING})})

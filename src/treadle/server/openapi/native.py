@@ -1,8 +1,8 @@
 """The request bodies of the native routes."""
 
+from treadle import limits
 from treadle.server.openapi import shapes as s
 from treadle.server.openapi.shapes import BOOLEAN, NAME, STRING, either, fields, list_of, one_of
-from treadle.text import limits
 
 _TAGS = {"triggers": ["<"], "structures": [{"begin": "<a>", "schema": {}, "end": "</a>"}]}
 _SAMPLING = s.SAMPLING | {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.text import limits
+from treadle import limits
 
 Schema = dict[str, Any]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from treadle.backends.torch.batch import Batch
 from treadle.backends.torch.caches import KvCache
 from treadle.backends.torch.device import Device
-from treadle.config.model_config import PAGE_SIZE
+from treadle.units import PAGE_SIZE
 
 _SMALLEST_DOT = 16  # of each side of a tile
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
@@ -176,10 +176,10 @@ def _attend(
             visible &= distances < WINDOW
         scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * fading + tl.sum(weights, 1)
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1)
         tile = tl.load(values + places, inside, 0.0)
-        result *= fading[:, None]
+        result *= decay[:, None]
         result = tl.dot(weights.to(tile.dtype), tile, result, input_precision="ieee")
         top = new_top
     total = tl.where(total == 0, 1.0, total)  # of a row that only pads the tile

@@ -7,7 +7,7 @@ from torch import Tensor
 from treadle.backends.interface import Attention
 from treadle.backends.torch.batch import Batch
 from treadle.backends.torch.caches import KvCache
-from treadle.config.model_config import PAGE_SIZE
+from treadle.units import PAGE_SIZE
 
 
 def rotate_and_store(

@@ -1,0 +1,1 @@
+"""Flags, config files and the addresses of an engine's processes."""

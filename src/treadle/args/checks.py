@@ -1,0 +1,112 @@
+"""What cannot work with any model, though each value has its flag's type and range."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.args.flags import Flag, dashed
+from treadle.errors import ConfigError
+
+_HTTP_ONLY = (
+    *("chat_template", "parse_chat_markers", "tool_call_parser", "reasoning_parser"),
+    *("sse_keepalive_interval", "force_stream_usage"),
+)
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_ADDRESS = re.compile(r"(?:tcp://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.IGNORECASE)
+
+
+def check_effects(values: Mapping[str, Any], flags: list[Flag]) -> None:
+    """Refuse a flag that the others leave with nothing to do."""
+    # A plug-in's value, such as an array, may not compare as true or false.
+    given = {flag.field: flag for flag in flags if (values[flag.field] != flag.default) is True}
+    for flag in given.values():
+        for needed in flag.needs:
+            if not values[needed]:
+                raise ConfigError(f"{flag.name} does nothing without {dashed(needed)}")
+        if values["grpc_mode"] and flag.field in _HTTP_ONLY:
+            raise ConfigError(f"{flag.name} is for the HTTP APIs and does nothing with --grpc-mode")
+    if "load_balance_method" in given and values["dp_size"] == 1:
+        raise ConfigError("--load-balance-method does nothing without --dp-size")
+    if "dist_timeout" in given and values["tp_size"] * values["pp_size"] == 1:
+        raise ConfigError("--dist-timeout does nothing without --tp-size or --pp-size")
+    if "health_timeout" in given and values["health_timeout"] > values["watchdog_timeout"]:
+        raise ConfigError(
+            f"--health-timeout {values['health_timeout']:g} exceeds --watchdog-timeout "
+            f"{values['watchdog_timeout']:g}, at which requests fail: raise that too"
+        )
+    if values["schedule_policy"] == "lpm" and values["disable_radix_cache"]:
+        raise ConfigError("--schedule-policy lpm needs the cache: drop --disable-radix-cache")
+
+
+def check_names(values: Mapping[str, Any]) -> None:
+    for name in ("model_path", "revision", "served_model_name", "chat_template", "host"):
+        value = values[name]
+        if value is not None and (not value.strip() or _UNPRINTABLE.search(value)):
+            raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix := values["metrics_prefix"]):
+        raise ConfigError(f"--metrics-prefix takes letters, digits and _, not {prefix!r}")
+
+
+def check_token_budget(requests: int | None, budget: int, tp: int) -> None:
+    named = f"--max-running-requests (--max-batch-size) {requests}"
+    if requests is not None and requests % tp:
+        raise ConfigError(
+            f"{named} must be a multiple of --tp {tp}: use {requests + -requests % tp}"
+        )
+    if requests is not None and requests > budget:
+        raise ConfigError(
+            f"{named} exceeds --max-tokens {budget}, and each request takes a token per step: "
+            f"raise --max-tokens to {requests} or lower --max-running-requests"
+        )
+    if budget < tp:
+        raise ConfigError(
+            f"--max-tokens {budget} must be at least --tp {tp}: "
+            f"raise --max-tokens to {tp} or lower --tp"
+        )
+
+
+def check_layout(tp: int, pp: int, nodes: int, node_rank: int, address: str | None) -> None:
+    if tp * pp % nodes:
+        raise ConfigError(
+            f"--tp {tp} times --pp {pp} must be a multiple of --nnodes {nodes}"
+            ": for whole replicas on several machines, start a server on each behind a gateway"
+        )
+    if node_rank >= nodes:
+        raise ConfigError(f"--node-rank {node_rank} must be below --nnodes {nodes}")
+    if address is not None:
+        if nodes == 1:
+            raise ConfigError("--dist-init-addr does nothing without --nnodes")
+        split_address(address)
+
+
+def split_address(address: str | None) -> tuple[str, int]:
+    """The host and the port of `--dist-init-addr`, which only `treadle plan` can do without."""
+    if address is None:
+        raise ConfigError("--nnodes needs --dist-init-addr, the HOST:PORT of node 0")
+    match = _ADDRESS.fullmatch(address.strip())
+    if not match or not 0 < int(match[3]) < 65_536:
+        raise ConfigError(
+            f"--dist-init-addr takes HOST:PORT, as in 10.0.0.1:5000 or [fd00::1]:5000: {address!r}"
+        )
+    return match[1] or match[2], int(match[3])
+
+
+def checked_key(key: str | None, field: str) -> str | None:
+    if key is None:
+        return None
+    key = key.strip()  # a key read from a file often ends in a newline
+    # An empty key is usually a shell variable that was not set. It must not open the server.
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(
+            f"{dashed(field)} (or TREADLE_{field.upper()}) must be printable ASCII and not empty"
+        )
+    return key
+
+
+def checked_origin(origin: str) -> str:
+    as_browsers_send_it = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", as_browsers_send_it):
+        raise ConfigError(
+            f"--allowed-origins takes * or origins like http://localhost:3000, not {origin!r}"
+        )
+    return as_browsers_send_it

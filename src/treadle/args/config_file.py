@@ -1,0 +1,66 @@
+"""`--config FILE`: flags as a YAML mapping."""
+
+import re
+from typing import Any
+
+import yaml
+
+from treadle.args.flags import Flag, dashed
+from treadle.args.unknown_flags import find_flag
+from treadle.args.user_files import is_decoded, read_lines
+from treadle.errors import ConfigError
+
+
+def read_config_file(path: str, flags: list[Flag]) -> dict[str, Any]:
+    """The file's values by field name. A null is as good as a missing key."""
+    values: dict[str, Any] = {}
+    for key, value in _entries(path):
+        try:
+            flag = find_flag(dashed(str(key.value).strip().lstrip("-")), flags)
+            if flag.field in values:
+                raise ConfigError(f"{flag.name} is set twice")
+            written = _as_written(value)
+            if written is None and flag.secret:
+                raise ConfigError(f"{flag.name} is empty: give it a value or remove the line")
+            values[flag.field] = None if written is None else flag.parse(written)
+        except ConfigError as error:
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    lines = read_lines(path)
+    for number, line in enumerate(lines, start=1):
+        if not is_decoded(line):
+            raise ConfigError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+    # YAML refuses some blanks that people cannot see: tabs at a line's end, and the no-break
+    # spaces that text from a web page has around its keys.
+    text = "\n".join(line.rstrip() for line in lines)
+    text = re.sub(r"(?m)^[-\w\xa0 ]*:?[\xa0 ]+", lambda key: key[0].replace("\xa0", " "), text)
+    try:
+        documents = list(yaml.compose_all(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r" '[^']{2,}'$", "", error.problem or "")
+        raise ConfigError(f"{path}, line {number}: not valid YAML: {problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+    documents = [document for document in documents if not _is_null(document)]
+    if not all(isinstance(document, yaml.MappingNode) for document in documents):
+        raise ConfigError(f"{path} must hold lines like 'port: 8000'")
+    return [entry for document in documents for entry in document.value]
+
+
+def _as_written(node: yaml.Node, depth: int = 0) -> Any:
+    """Scalars stay text, for the flag to type: YAML would read a key of 0123 as the number 83."""
+    if depth > 8:
+        raise ConfigError("the value is nested too deeply")
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item, depth + 1) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _as_written(value, depth + 1) for key, value in node.value}
+    return None if _is_null(node) else node.value
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")

@@ -1,0 +1,86 @@
+"""What to tell someone who passes a flag that we lack: a typo, or one of SGLang's or vLLM's."""
+
+from treadle.args.flags import Flag
+from treadle.errors import ConfigError
+
+_ALWAYS = "drop it, this is always on"
+_ADVICE = {
+    "use --kv-cache-gb or --max-total-tokens": "kv-cache-buffer-size-gb kv-cache-memory-bytes",
+    "use --mem-fraction-static": "gpu-memory-utilization",
+    "use --disable-cuda-graph": "enforce-eager",
+    "set CUDA_VISIBLE_DEVICES to choose the GPUs for --device cuda": "base-gpu-id gpu-id-step",
+    "use --context-length": "max-model-len max-seq-length ctx-size",
+    "use --max-running-requests": "max-num-seqs parallel",
+    "use --max-tokens or --chunked-prefill-size": "max-prefill-tokens",
+    "use --model-path": "hf-model-path",
+    "use --disable-radix-cache": "no-enable-prefix-caching",
+    "use --tokenizer-worker-num": "frontend-replicas api-server-count",
+    "use --force-stream-usage": "enable-force-include-usage stream-response-default-include-usage",
+    "use --log-level debug": "log-requests log-requests-level log-level-http verbose",
+    "use --sampling-defaults": "preferred-sampling-params generation-config",
+    "use --grpc-mode with --port": "grpc-port",
+    "use --speculative-algorithm NGRAM with --speculative-num-draft-tokens": (
+        "speculative-draft-model-path speculative-draft-model speculative-num-steps "
+        "speculative-eagle-topk speculative-config"
+    ),
+    "the KV cache is 16-bit or of --dtype; --kv-cache-gb sets its size": "kv-cache-dtype",
+    "a page always holds 16 tokens; --max-total-tokens sets the pool's size": (
+        "page-size block-size block-size-tokens"
+    ),
+    _ALWAYS: (
+        "enable-mixed-chunk enable-chunked-prefill enable-prefix-caching enable-cache-report "
+        "enable-deterministic-inference enable-priority-scheduling enable-auto-tool-choice "
+        "sleep-on-idle"
+    ),
+    "drop it, no code from a model's repository is ever run": "trust-remote-code",
+    "drop it, grammars always use llguidance": "grammar-backend",
+    "drop it, the cache always evicts what was used least recently": "radix-eviction-policy",
+    "--max-running-requests limits what is admitted": "schedule-conservativeness",
+    "give each request a seed": "random-seed seed",
+    "the tokenizer is read from --model-path": "tokenizer-path tokenizer tokenizer-mode",
+    "drop it and send input_ids, every reply has output_ids": "skip-tokenizer-init",
+    "set HF_HOME": "download-dir",
+    "edit config.json in a copy of the model and pass it as --model-path": (
+        "json-model-override-args hf-overrides"
+    ),
+    "/generate streams cumulative output and the OpenAI routes stream deltas": (
+        "stream-output incremental-streaming-output stream-interval"
+    ),
+    "merge the adapter into the weights and pass them as --model-path": (
+        "enable-lora lora-paths max-loras-per-batch max-lora-rank lora-target-modules lora-backend"
+    ),
+    "only text generation is served; /v1/score scores labels": "is-embedding enable-multimodal",
+    "drop it, the kernels follow from --backend and --device": (
+        "attention-backend sampling-backend cuda-graph-max-bs enable-torch-compile"
+    ),
+    "--tp-size splits every expert, and --dp-size copies the whole model": (
+        "ep ep-size expert-parallel-size enable-expert-parallel enable-dp-attention"
+    ),
+    "drop it, ranks take free ports; several machines meet at --dist-init-addr": "nccl-port",
+    "end TLS at a proxy in front of --host and --port": "ssl-keyfile ssl-certfile ssl-ca-certs",
+}
+
+
+def find_flag(name: str, flags: list[Flag]) -> Flag:
+    """The flag with this name or alias."""
+    known = {alias: flag for flag in flags for alias in flag.names}
+    if found := known.get(name) or known.get(name.lower()):
+        return found
+    name = name.partition(":")[0]  # YAML reads "api-key:secret", with no space, as one key
+    raise ConfigError(unknown_flag_message(name, {alias: known[alias].name for alias in known}))
+
+
+def unknown_flag_message(name: str, known: dict[str, str]) -> str:
+    """One line that refuses `name`. `known` maps each flag and alias to its main name."""
+    import difflib  # only a refusal needs it
+
+    name = name.replace("_", "-") if name.isprintable() else repr(name)
+    if "--model-path" in known:
+        for advice, names in _ADVICE.items():
+            if name.removeprefix("--") in names.split():
+                return f"{name} is not supported: {advice}"
+    longer = [flag for flag in known if len(name) > 3 and flag.startswith(name)]
+    nearest = longer or difflib.get_close_matches(name.lower(), known, n=1)
+    if not nearest:
+        return f"{name} is not a flag; --help lists them"
+    return f"{name} is not a flag; did you mean {known[nearest[0]]}?"

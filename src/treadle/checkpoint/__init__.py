@@ -1,0 +1,1 @@
+"""The hub, safetensors and GGUF: from files to named tensors and settings."""

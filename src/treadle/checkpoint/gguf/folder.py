@@ -1,0 +1,134 @@
+"""The cached folder that stands in for a GGUF model, so that its header is read only once."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint import hub
+from treadle.checkpoint.gguf.names import choose, matching, part_names
+from treadle.errors import ModelError, install_hint
+
+_Origin = tuple[str, int, Callable[[int, int], bytes]]  # what a `Part` is made of
+TENSORS, SOURCE = "tensors.json", "source.json"
+_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+
+
+def local_folder(path: Path) -> Path:
+    """Any change to a file changes its times, and so leads to another folder."""
+    paths = [path.absolute().with_name(name) for name in part_names(path.name)]
+    stats = [_stat(part) for part in paths]
+    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    source = {"files": [str(part) for part in paths]}
+    return _filled(_folder_for(source, stamps), source, map(_local, paths))
+
+
+def hub_folder(repo: str, quant: str, revision: str | None) -> Path:
+    """Of files that are not here yet, only the headers are fetched."""
+    snapshot = hub.snapshot_folder(repo, revision)
+    folder = _folder_for(repo, quant.lower(), snapshot.name)
+    if _is_whole(folder):
+        return folder
+    if names := _downloaded(snapshot, quant):
+        source = {"repo": repo, "commit": snapshot.name, "files": names}
+        return _filled(folder, source, (_local(snapshot / name) for name in names))
+    commit, sizes = hub.list_files(repo, revision)
+    names, read = choose(repo, quant, sizes), partial(hub.read_range, repo, commit)
+    origins = [(f"{repo}:{name}", sizes[name], partial(read, name)) for name in names]
+    source = {"repo": repo, "commit": commit, "files": names}
+    folder = _filled(_folder_for(repo, quant.lower(), commit), source, origins)
+    hub.remember_commit(repo, revision, commit)
+    return folder
+
+
+def weight_files(source: dict[str, Any]) -> list[Path]:
+    """The files that a folder's `SOURCE` names, downloaded if need be."""
+    if "repo" not in source:
+        return [Path(name) for name in source["files"]]
+    folder = hub.snapshot_folder(source["repo"], source["commit"])
+    if missing := [name for name in source["files"] if not (folder / name).is_file()]:
+        folder = hub.download(source["repo"], source["commit"], missing)
+    return [folder / name for name in source["files"]]
+
+
+def _downloaded(snapshot: Path, quant: str) -> list[str]:
+    """The model's files, if another program has put them all in the cache."""
+    names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+    found = matching(quant, names)
+    parts = part_names(found[0]) if len(found) == 1 else []
+    return parts if set(parts) <= set(names) else []
+
+
+def _stat(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _local(path: Path) -> _Origin:
+    def read(start: int, size: int) -> bytes:
+        try:
+            with path.open("rb") as file:
+                file.seek(start)
+                return file.read(size)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+    return str(path), _stat(path).st_size, read
+
+
+def _folder_for(*key: object) -> Path:
+    if not find_spec("gguf"):
+        raise ModelError(f"GGUF files need the gguf extra: {install_hint('gguf')}")
+    # Another version of this code may derive other files.
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    digest = hashlib.sha256(b"".join([json.dumps(key).encode(), *code])).hexdigest()
+    return hub.cache_folder("HF_ASSETS_CACHE", "assets") / "treadle" / "gguf" / digest[:32]
+
+
+def _filled(folder: Path, source: Mapping[str, Any], origins: Iterable[_Origin]) -> Path:
+    if _is_whole(folder):
+        return folder
+    from treadle.checkpoint.gguf.derive import derive  # with the gguf package and numpy
+    from treadle.checkpoint.gguf.header import Part
+
+    files = derive([Part(*origin) for origin in origins])
+    try:
+        _publish(folder, {**files, SOURCE: source})
+    except OSError as error:
+        raise ModelError(
+            f"cannot keep a GGUF file's tokenizer in {folder.parent} ({error.strerror}): "
+            "set HF_ASSETS_CACHE to a folder that can be written"
+        ) from None
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in (*_FILES, TENSORS, SOURCE))
+
+
+def _publish(folder: Path, files: Mapping[str, Any]) -> None:
+    """Each file appears whole or not at all, and servers that start together write the same."""
+    scratch = folder.with_name(f"{folder.name}.{secrets.token_hex(8)}")
+    scratch.mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            with (scratch / name).open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(json.dumps(content, ensure_ascii=False))
+                file.flush()
+                os.fsync(file.fileno())
+        with suppress(OSError):
+            scratch.rename(folder)
+        if not _is_whole(folder):  # someone has deleted a part of it
+            for name in files:
+                (scratch / name).replace(folder / name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

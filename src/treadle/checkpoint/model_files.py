@@ -1,0 +1,118 @@
+"""Finding a model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from treadle.args.user_files import user_path
+from treadle.checkpoint import hub
+from treadle.checkpoint.json_file import read_json
+from treadle.errors import ConfigError, ModelError
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+SINGLE_WEIGHT_FILE = "model.safetensors"
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    WEIGHT_INDEX,
+)
+_REPO_AND_QUANT = re.compile(rf"({hub.REPO_ID}):(.+)")
+
+
+def is_gguf(model_path: str) -> bool:
+    """Whether it names a file, or `repo:quant`. A file of another kind is refused once read."""
+    path = user_path(model_path)
+    if path.exists():
+        return not path.is_dir()
+    return bool(_REPO_AND_QUANT.fullmatch(model_path)) or path.suffix.lower() == ".gguf"
+
+
+def fetch_metadata(model_path: str, revision: str | None = None) -> Path:
+    """Return a folder with the model's small files. A cached model needs no network."""
+    try:
+        return _find_metadata(model_path, revision)
+    except OSError as error:  # such as a folder that a service's user may not enter
+        raise ModelError(f"cannot read {error.filename or model_path}: {error.strerror}") from None
+
+
+def _find_metadata(model_path: str, revision: str | None) -> Path:
+    path = user_path(model_path)
+    if revision and path.exists():
+        kind = "folder" if path.is_dir() else "file"
+        raise ConfigError(f"--revision needs a hub id, but {model_path} is a {kind}")
+    if is_gguf(model_path):
+        return _gguf_folder(model_path, revision)
+    if path.is_dir():
+        if not (path / "config.json").exists():
+            _suggest_gguf(model_path, (file.name for file in path.glob("*")), "/")
+        return path
+    if not re.fullmatch(hub.REPO_ID, model_path):
+        raise ModelError(f"{model_path!r} is neither a folder nor a hub id")
+    return _cached_snapshot(model_path, revision) or _download_metadata(model_path, revision)
+
+
+def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
+    """Return the safetensors or GGUF files, downloading those that are not here yet."""
+    folder = fetch_metadata(model_path, revision)
+    if is_gguf(model_path):
+        from treadle.checkpoint.gguf.folder import SOURCE, weight_files
+
+        return weight_files(read_json(folder / SOURCE))
+    weight_map = read_json(folder / WEIGHT_INDEX, optional=True).get("weight_map") or {}
+    names = sorted(set(weight_map.values())) or [SINGLE_WEIGHT_FILE]
+    missing = [name for name in names if not (folder / name).is_file()]
+    if missing and not user_path(model_path).is_dir():
+        hub.download(model_path, folder.name, missing)  # a snapshot is named after its commit
+    for name in names:
+        if not (folder / name).is_file():
+            raise ModelError(f"{model_path} has no {name}; only safetensors weights are read")
+    return [folder / name for name in names]
+
+
+def _gguf_folder(model_path: str, revision: str | None) -> Path:
+    from treadle.checkpoint.gguf.folder import (  # other models never load it
+        hub_folder,
+        local_folder,
+    )
+
+    path = user_path(model_path)
+    if not path.exists() and (named := _REPO_AND_QUANT.fullmatch(model_path)):
+        return hub_folder(named[1], named[2], revision)
+    if not path.is_file():
+        raise ModelError(f"{model_path!r} is no file; a GGUF file on the hub is named REPO:QUANT")
+    return local_folder(path)
+
+
+def _suggest_gguf(model_path: str, names: Iterable[str], separator: str) -> None:
+    from treadle.checkpoint.gguf.names import models_among
+
+    if models := models_among(names):
+        choices = ", ".join(models)
+        example = f"{model_path.rstrip('/')}{separator}{models[0]}"
+        raise ModelError(f"{model_path} holds GGUF files ({choices}): name one, as in {example}")
+
+
+def _download_metadata(repo: str, revision: str | None) -> Path:
+    try:
+        commit, files = hub.list_files(repo, revision)
+    except ModelError:  # the client knows best whether its cache will do
+        return hub.download(repo, revision, METADATA_FILES)
+    if not {"config.json", "tokenizer.json"} <= files.keys():
+        _suggest_gguf(repo, files, ":")
+    hub.remember_absent(repo, commit, (name for name in METADATA_FILES if name not in files))
+    return hub.download(repo, revision, METADATA_FILES)
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    # Importing the hub client and asking the hub would be a good part of the start-up time.
+    snapshot = hub.snapshot_folder(repo, revision)
+    present = {name for name in (*METADATA_FILES, SINGLE_WEIGHT_FILE) if (snapshot / name).exists()}
+    unknown = {name for name in set(METADATA_FILES) - present if not hub.is_absent(snapshot, name)}
+    # Another program may have cached a whole model without noting which files it lacks.
+    if present & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}:
+        unknown -= {"special_tokens_map.json", "chat_template.jinja", WEIGHT_INDEX}
+    return snapshot if present and not unknown else None

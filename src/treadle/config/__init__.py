@@ -1,1 +1,0 @@
-"""Arguments, model facts and the capacity plan."""

@@ -1,0 +1,1 @@
+"""A request's life in a tokenizer worker and in the detokenizer."""

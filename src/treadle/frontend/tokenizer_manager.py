@@ -1,0 +1,310 @@
+"""The front of the engine: it checks and tokenizes requests, and hands back their output."""
+
+import asyncio
+import copy
+import itertools
+import logging
+import os
+import time
+import uuid
+from contextlib import suppress
+
+import msgspec
+
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
+from treadle.checkpoint.model_files import fetch_metadata
+from treadle.checkpoint.tokenizer_file import end_token_ids
+from treadle.errors import RequestError, UnavailableError
+from treadle.frontend.constraints import compile_grammar
+from treadle.frontend.generation import Generation, Observer, Sequence
+from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.validation import BatchSize, Validator, own_fields
+from treadle.grammar.compiler import GrammarCompiler
+from treadle.ipc import Receiver, Sender
+from treadle.messages import (
+    Cancel,
+    ControlCall,
+    ControlReply,
+    Finish,
+    GetLoad,
+    Output,
+    Submit,
+    TokenizedRequest,
+    ToWorker,
+)
+from treadle.models.model_config import load_model_config
+from treadle.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_INLINE_CHARS = 2048  # up to here, tokenizing takes about a millisecond
+_YIELD_AFTER_SECONDS = 0.005
+_CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
+
+
+class TokenizerManager:
+    """One per worker. Use it from one event loop at a time.
+
+    Subclasses may override `prepare_request`, `tokenize` and `on_request_finished`.
+    """
+
+    def __init__(self, server_args: ServerArgs, port_args: PortArgs) -> None:
+        self.server_args = server_args
+        self.port_args = port_args
+        folder = fetch_metadata(server_args.model_path, server_args.revision)
+        self.model_config = config = load_model_config(folder)
+        self.tokenizer = Tokenizer(folder)
+        self.context_length = server_args.context_length or config.max_context_length
+        self.eos_token_ids = end_token_ids(
+            folder, self.tokenizer.added_tokens, config.eos_token_ids, config.vocab_size
+        )
+        uses_models = server_args.sampling_defaults == "model"
+        self.sampling_defaults = config.sampling_defaults if uses_models else {}
+        self.observers: list[Observer] = []
+        self._validator = Validator(
+            vocab_size=config.vocab_size,
+            context_length=self.context_length,
+            eos_token_ids=self.eos_token_ids,
+            sampling_defaults=self.sampling_defaults,
+            truncates=server_args.allow_auto_truncate,
+        )
+        self._grammars = GrammarCompiler(
+            self.tokenizer.added_tokens, config.vocab_size, server_args.tokenizer_worker_num
+        )
+        self._address = port_args.tokenizer_ipc_name
+        self._receiver: Receiver[ToWorker] = Receiver(self._address, ToWorker)
+        self._scheduler = Sender(port_args.scheduler_input_ipc_name)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._serials = itertools.count(1)
+        self._open: dict[str, tuple[Generation, int]] = {}
+        self._calls: dict[int, asyncio.Future[ControlReply]] = {}
+        self.engine_failure: str | None = None
+        self._is_closed = False
+        self._probed_at: float | None = None  # set while a probe is out and nothing has arrived
+
+    async def prepare_request(self, request: GenerateInput) -> GenerateInput:
+        """Override to screen or change each prompt of every API. Raise `RequestError` to refuse.
+
+        What it returns is validated. `prompt_text(request)` gives the prompt in any form as text.
+        """
+        return request
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Override to change how text prompts become ids. Chat prompts arrive as ids already."""
+        if len(text) <= _INLINE_CHARS:
+            return self.tokenizer.encode(text)
+        return await asyncio.to_thread(self.tokenizer.encode, text)
+
+    def on_request_finished(self, sequence: Sequence) -> None:
+        """Override to bill or audit. It is called once per sequence, however that ended."""
+
+    def prompt_text(self, request: GenerateInput) -> str:
+        return (
+            request.text
+            or request.rendered_text
+            or self.tokenizer.decode(request.input_ids or [], skip_special_tokens=False)
+        )
+
+    async def submit(self, inputs: list[GenerateInput], *, bounded: bool = True) -> Generation:
+        """Return once the scheduler has queued them all. On `RequestError`, none runs.
+
+        A caller inside this process may lift the limits on the size of the whole batch.
+        """
+        self._check_accepting()
+        generation = Generation(await self._make_sequences(inputs, bounded), self._cancel)
+        self._listen()
+        for index, sequence in enumerate(generation.sequences):
+            self._open[sequence.request.key] = generation, index
+        try:
+            self._scheduler.send(Submit([sequence.request for sequence in generation.sequences]))
+            await generation.wait_until_admitted()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    async def control(self, call: ControlCall) -> ControlReply:
+        """Send a call to the scheduler, and wait until it has taken effect."""
+        reply = self._listen().create_future()
+        call.call_id, call.reply_to = next(self._serials), self._address
+        self._calls[call.call_id] = reply
+        try:
+            self._scheduler.send(call)
+            return await self._calls[call.call_id]
+        finally:
+            del self._calls[call.call_id]
+
+    def check_health(self, timeout: float) -> bool:
+        """Say at once whether the engine lives, and keep a probe on its way through it.
+
+        The scheduler answers between steps, so a busy engine passes. One that has sent nothing
+        for `timeout` seconds since a probe is stuck. Call it on the event loop, now and then.
+        """
+        if self.engine_failure:
+            return False
+        self._listen()
+        self._receive()
+        if self._probed_at is None:
+            self._probed_at = time.monotonic()
+            self._scheduler.send(GetLoad(reply_to=self._address))
+        return time.monotonic() - self._probed_at < timeout
+
+    def fail_all(self, reason: str, *, final: bool = False) -> None:
+        """End every open request and call with `UnavailableError`. If `final`, later ones too."""
+        if final:
+            self.engine_failure = self.engine_failure or reason
+        self._cancel(list(self._open), Finish("abort", message=reason, status=503))
+        for reply in self._calls.values():
+            if not reply.done():
+                reply.set_exception(UnavailableError(reason))
+
+    def fail_from_thread(self, reason: str) -> None:
+        """A final `fail_all` that any thread may call."""
+        self.engine_failure = self.engine_failure or reason
+        if self._loop:
+            with suppress(RuntimeError):  # the loop is closed, so nobody waits
+                self._loop.call_soon_threadsafe(self.fail_all, reason)
+
+    def close(self) -> None:
+        """Fail what is open and close the sockets. Call it on the event loop, if that runs."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self.fail_all("the engine is shut down", final=True)
+        self._stop_listening()
+        self._receiver.close()
+        self._scheduler.close()
+        self._grammars.close()
+
+    def _check_accepting(self) -> None:
+        if self.engine_failure is not None:
+            raise UnavailableError(self.engine_failure)
+
+    async def _make_sequences(self, inputs: list[GenerateInput], bounded: bool) -> list[Sequence]:
+        if not inputs:
+            raise RequestError("the request has no prompt")
+        sequences: list[Sequence] = []
+        received_at, yielded_at, size = time.time(), time.monotonic(), BatchSize()
+        for request in inputs:
+            replies = await self._sequences_of(request, received_at)
+            sequences += replies
+            if bounded:
+                size.add(request, replies[0].request, len(replies))
+            if time.monotonic() - yielded_at > _YIELD_AFTER_SECONDS:
+                await asyncio.sleep(0)  # a long batch must not pause other streams
+                yielded_at = time.monotonic()
+        return sequences
+
+    async def _sequences_of(self, request: GenerateInput, received_at: float) -> list[Sequence]:
+        request = copy.copy(request)
+        self._validator.check_prompt(request)
+        await self._refuse_huge_text(request)
+        if type(self).prepare_request is not TokenizerManager.prepare_request:
+            request = await self.prepare_request(request)
+            if not isinstance(request, GenerateInput):
+                raise TypeError(f"prepare_request must return the request, not {request!r}")
+            self._validator.check_prompt(request)
+        options = self._validator.options(request)
+        input_ids = self._validator.fit(request, options, await self._input_ids(request))
+        sampling = options.sampling
+        sampling.grammar = await compile_grammar(self._grammars, request)
+        return [
+            Sequence(
+                input=request,
+                received_at=received_at,
+                stream_interval=options.stream_interval,
+                request=TokenizedRequest(
+                    key=f"{os.getpid()}-{next(self._serials)}",
+                    rid=options.rid or uuid.uuid4().hex,
+                    reply_to=self._address,
+                    input_ids=input_ids,
+                    sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + i) % 2**64),
+                    logprobs=options.logprobs,
+                    text=options.text,
+                    stream=bool(request.stream),
+                    priority=options.priority,
+                    cache_salt=options.cache_salt,
+                    custom_params=options.custom_params,
+                ),
+            )
+            for i in range(options.n)
+        ]
+
+    async def _refuse_huge_text(self, request: GenerateInput) -> None:
+        text, limit = request.text or "", self.context_length
+        if len(text) <= 6 * limit or self.server_args.allow_auto_truncate:
+            return
+        if await asyncio.to_thread(self.tokenizer.is_far_longer_than, text, limit):
+            raise self._validator.too_long(request, f"more than {2 * limit}")
+
+    async def _input_ids(self, request: GenerateInput) -> list[int]:
+        if request.text is None:
+            return request.input_ids or []
+        text = request.text
+        if self.server_args.allow_auto_truncate and len(text) > 6 * self.context_length:
+            text = await asyncio.to_thread(self.tokenizer.without_middle, text, self.context_length)
+        ids = await self.tokenize(text)
+        # A tokenizer can have tokens that its model lacks.
+        if ids and not 0 <= min(ids) <= max(ids) < self.model_config.vocab_size:
+            raise own_fields(request).error("text", "holds a token that the model does not have")
+        return ids
+
+    def _listen(self) -> asyncio.AbstractEventLoop:
+        """Have replies handled on the running loop, or raise if none will ever come."""
+        self._check_accepting()
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            self._stop_listening()
+            self._loop = loop
+            loop.add_reader(self._receiver.fileno(), self._receive)
+            self._receive()
+            self._check_accepting()  # another thread may have failed us before it saw the loop
+        return loop
+
+    def _stop_listening(self) -> None:
+        if self._loop and not self._loop.is_closed():
+            self._loop.remove_reader(self._receiver.fileno())
+
+    def _receive(self) -> None:
+        for message in self._receiver.receive(0):
+            # Output shows that one replica lives, but only a reply that all of them do.
+            if self.server_args.dp_size == 1 or isinstance(message, ControlReply):
+                self._probed_at = None
+            if isinstance(message, ControlReply):
+                reply = self._calls.get(message.call_id)
+                if reply and not reply.done():
+                    reply.set_result(message)
+            else:
+                now = time.time()
+                for output in message.outputs:
+                    self._deliver(output, now)
+
+    def _deliver(self, output: Output, now: float) -> None:
+        owner = self._open.get(output.key)
+        if owner is None:  # it was cancelled here, and the scheduler had not heard yet
+            return
+        generation, index = owner
+        sequence = generation.sequences[index]
+        if output.token_ids:
+            for observer in self.observers:
+                observer.on_tokens(sequence, len(output.token_ids), now)
+        sequence.record(output, now)
+        generation.deliver(index, output)
+        if output.finish:
+            del self._open[output.key]
+            self._report_finish(sequence)
+
+    def _report_finish(self, sequence: Sequence) -> None:
+        for report in (*(o.on_finish for o in self.observers), self.on_request_finished):
+            try:
+                report(sequence)
+            except Exception:  # the outputs that follow in the message are other callers'
+                logger.exception("Reporting the end of request %r failed", sequence.request.rid)
+
+    def _cancel(self, keys: list[str], finish: Finish = _CLIENT_LEFT) -> None:
+        if keys:
+            self._scheduler.send(Cancel(keys))
+        now = time.time()
+        for key in keys:
+            self._deliver(Output(key=key, finish=finish), now)

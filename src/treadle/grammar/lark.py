@@ -1,0 +1,61 @@
+"""Writing a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+ANY_TEXT = "/(?s:.*)/"
+# The spacing of the templates' `tojson`, so that a call that is sent back is still in the cache.
+_TEMPLATE_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class LarkBuilder:
+    """Each method returns an expression, and keeps the rules that it needs."""
+
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the markers that are single tokens, which no text rule can match."""
+        self._marker_ids = marker_ids
+        self._markers = re.compile(f"({'|'.join(map(re.escape, marker_ids)) or '(?!)'})")
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def rule(self, body: str, attribute: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {body}")
+        return name
+
+    def one_of(self, options: Sequence[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._marker_ids
+
+    def text(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._marker_ids[part]}]>" if self.is_token(part) else _literal(part)
+            for part in self._markers.split(text)
+            if part
+        )
+
+    def anything_through(self, marker: str) -> str:
+        """Free text, up to and including the first `marker`."""
+        if self.is_token(marker):
+            return self.rule(f"{ANY_TEXT} {self.text(marker)}")
+        return self.rule(f"{ANY_TEXT} {_literal(marker)}", "[lazy]")
+
+    def anything_not_starting_with(self, starts: Sequence[str]) -> str:
+        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(_literal, starts))
+        self._rules.append(rf"{name}: /\s*\S(?s:.*)/ & ~(/\s*/ ({options}) {ANY_TEXT})")
+        return name
+
+    def arguments(self, schema: dict[str, Any], strict: bool) -> str:
+        """JSON for a tool. Unless it is `strict`, keywords that cannot be enforced are skipped."""
+        options = _TEMPLATE_SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Limits and memory, settled before any weights load."""

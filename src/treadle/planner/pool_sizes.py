@@ -1,0 +1,92 @@
+"""How the window pool and the state slots go with the KV pool, and what the three cost."""
+
+from dataclasses import dataclass
+
+from treadle.args.server_args import ServerArgs
+from treadle.models.model_config import ModelConfig
+from treadle.planner.footprint import Footprint
+from treadle.units import PAGE_SIZE, round_up
+
+TOKENS_PER_REQUEST = 256  # of KV pool, for each request of the automatic size
+# How far the other two pools go from the least that works towards all that is of use.
+LEAST, MODEST, AMPLE = 0, 4, 16
+_CONVERSATION = 4096  # tokens; the pools are balanced for cached conversations of this length
+_FEW_REQUESTS = 16  # this many get slots even beside a small KV pool
+_FEW_WINDOWS = 8
+
+
+@dataclass(frozen=True)
+class PoolSizes:
+    """Every method takes the KV pool's size in tokens. A size that the user gave is kept."""
+
+    args: ServerArgs
+    model: ModelConfig
+    footprint: Footprint
+
+    @property
+    def window(self) -> int:
+        """The most tokens that a request holds in the window pool while it decodes."""
+        window = max(cache.window for cache in self.model.layer_caches)
+        context = self.args.context_length or self.model.max_context_length
+        return min(round_up(window - 1) + PAGE_SIZE, round_up(context))
+
+    @property
+    def slots_per_request(self) -> int:
+        """Its working state, its latest saved one, and one for the prefixes of others."""
+        return 1 if self.args.disable_radix_cache else 3
+
+    @property
+    def fewest_slots(self) -> int:
+        requests = self.args.max_running_requests or self.args.tp_size
+        return requests + (not self.args.disable_radix_cache)
+
+    def window_tokens(self, tokens: int, level: int) -> int:
+        if self.args.max_window_tokens or not self.footprint.per_window_token:
+            return self.args.max_window_tokens or 0
+        window, chunks = self.window, self.args.prompt_tokens_per_step * max(2, self.args.pp_size)
+        requests = self.args.max_running_requests or 0
+        windows = max(_FEW_WINDOWS, 2 * requests, 2 * tokens // _CONVERSATION)
+        least, ample = min(tokens, window), min(tokens, windows * window + chunks)
+        return round_up(_between(least, ample, level))
+
+    def state_slots(self, tokens: int, level: int) -> int:
+        if self.args.max_state_slots or not self.footprint.per_state:
+            return self.args.max_state_slots or 0
+        requests = max(
+            self.args.max_running_requests or self.args.tp_size,
+            min(tokens // TOKENS_PER_REQUEST, _FEW_REQUESTS),
+            tokens // _CONVERSATION,
+        )
+        return _between(self.fewest_slots, requests * self.slots_per_request, level)
+
+    def bytes(self, tokens: int, level: int) -> int:
+        """Of all three pools."""
+        others = self.window_tokens(tokens, level), self.state_slots(tokens, level)
+        return self.footprint.cache_bytes(tokens, *others)
+
+    def tokens_in(self, budget: int, level: int) -> int:
+        """The largest KV pool, in whole pages, that fits in so many bytes with the other two."""
+        fits, too_many = 0, budget // (PAGE_SIZE * self.footprint.per_token) + 1
+        while too_many - fits > 1:
+            pages = (fits + too_many) // 2
+            if self.bytes(pages * PAGE_SIZE, level) <= budget:
+                fits = pages
+            else:
+                too_many = pages
+        return fits * PAGE_SIZE
+
+    def balanced(self, budget: int) -> int:
+        """The KV pool that goes with ample others, but states leave it a third of the bytes."""
+        tokens = self.tokens_in(budget, AMPLE)
+        if not self.footprint.per_state:
+            return tokens
+        third = round_up(budget // 3 // self.footprint.per_token)
+        return max(tokens, min(third, self.tokens_in(budget, LEAST)))
+
+    def level_in(self, budget: int, tokens: int) -> int:
+        levels = range(AMPLE, LEAST, -1)
+        return next((level for level in levels if self.bytes(tokens, level) <= budget), LEAST)
+
+
+def _between(least: int, ample: int, level: int) -> int:
+    return least + (ample - least) * level // AMPLE

@@ -1,5 +1,0 @@
-"""From a conversation to a prompt, through the model's chat template."""
-
-from treadle.text.templates.manager import Prompt, TemplateManager
-
-__all__ = ["Prompt", "TemplateManager"]

@@ -1,0 +1,293 @@
+"""The tokenizer manager and the detokenizer on real sockets, with the test as the scheduler."""
+
+import asyncio
+import json
+import re
+import shutil
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+
+from tests.servers import PATIENCE
+from tests.text.sentencepiece import write_sentencepiece_tokenizer
+from tests.tiny_model import CONFIG
+from treadle import limits
+from treadle.args.port_args import PortArgs
+from treadle.args.server_args import ServerArgs
+from treadle.errors import EngineError, RequestError
+from treadle.frontend.detokenizer_manager import DetokenizerManager
+from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.results import GenerateCall
+from treadle.frontend.tokenizer_manager import TokenizerManager
+from treadle.ipc import Receiver
+from treadle.messages import Cancel, Finish, GetLoad, Opened, Output, StepOutput, ToScheduler
+
+LENGTH = Finish("length")
+
+
+class Recording(TokenizerManager):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.ended = []
+
+    def on_request_finished(self, sequence):
+        self.ended.append((sequence.request.rid, sequence.finish.type))
+
+
+class Rig:
+    def __init__(self, stack, args, manager_class, detokenizer_class):
+        ports = PortArgs.init_new(args)
+        stack.callback(shutil.rmtree, ports.directory)
+        self.inbox = stack.enter_context(
+            closing(Receiver(ports.scheduler_input_ipc_name, ToScheduler))
+        )
+        self.manager = stack.enter_context(closing(manager_class(args, ports)))
+        self.detokenizer = stack.enter_context(closing(detokenizer_class(args, ports)))
+
+    async def until(self, condition):
+        async with asyncio.timeout(PATIENCE):
+            while not (value := condition()):
+                await asyncio.sleep(0.001)
+        return value
+
+    async def next_message(self):
+        [message] = await self.until(lambda: self.inbox.receive(0))
+        return message
+
+    async def start(self, text="the cat", *, refusal=None, stream=True, input_ids=None, **params):
+        text = None if input_ids else text
+        request = GenerateInput(
+            text=text, input_ids=input_ids, sampling_params=params, rid="r", stream=stream
+        )
+        submitted = asyncio.create_task(self.manager.submit([request]))
+        self.requests = (await self.next_message()).requests
+        opened = [Opened(r.key, r.rid, r.reply_to, 1, r.input_ids, r.text) for r in self.requests]
+        outputs = [Output(key=r.key, finish=refusal) for r in self.requests]
+        self.detokenizer._handle_step(StepOutput(outputs, opened))
+        return await submitted
+
+    def say(self, text, finish=None, index=0):
+        """One step for each token."""
+        ids = self.manager.tokenizer.encode(text, add_special_tokens=False)
+        for count, token_id in enumerate(ids, 1):
+            output = Output(key=self.requests[index].key, token_ids=[token_id])
+            output.finish = finish if count == len(ids) else None
+            self.detokenizer._handle_step(StepOutput([output]))
+        return ids
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_sentencepiece_tokenizer(tmp_path)
+    config = CONFIG | {"vocab_size": 300, "eos_token_id": 7, "max_position_embeddings": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    generation = {"eos_token_id": [5, 6], "temperature": 0.5, "top_k": 20}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+
+    def run(script, manager_class=Recording, detokenizer_class=DetokenizerManager, **flags):
+        async def main():
+            with ExitStack() as stack:
+                args = ServerArgs(str(tmp_path), **flags)
+                await script(Rig(stack, args, manager_class, detokenizer_class))
+
+        asyncio.run(main())
+
+    return run
+
+
+def test_defaults_come_from_the_model_and_every_eos_id_stops(run):
+    async def script(rig):
+        await rig.start(top_k=None, stop_token_ids=[9])
+        sampling = rig.requests[0].sampling
+        assert (sampling.temperature, sampling.top_k) == (0.5, 20)
+        assert sorted(sampling.stop_token_ids) == [2, 5, 6, 7, 9]
+        await rig.start(top_k=2**31, temperature=1e-9, ignore_eos=True, max_new_tokens=10**30)
+        sampling = rig.requests[0].sampling
+        assert (sampling.temperature, sampling.top_k, sampling.stop_token_ids) == (0, 0, [])
+        assert sampling.max_new_tokens == 64 - len(rig.requests[0].input_ids)
+
+    async def without_defaults(rig):
+        await rig.start()
+        sampling = rig.requests[0].sampling
+        assert (sampling.temperature, sampling.top_k) == (1, 0)
+        assert sorted(sampling.stop_token_ids) == [2, 5, 6, 7]
+
+    run(script)
+    run(without_defaults, sampling_defaults="openai")
+
+
+def test_truncation_keeps_the_first_token_and_the_end(run):
+    async def script(rig):
+        await rig.start(input_ids=list(range(100)), max_new_tokens=4)
+        assert rig.requests[0].input_ids == [0, *range(41, 100)]
+        assert rig.requests[0].sampling.max_new_tokens == 4
+        await rig.start("cat " * 100_000 + "the sat", max_new_tokens=4)
+        assert rig.requests[0].input_ids == rig.manager.tokenizer.encode("cat " * 57 + "the sat")
+
+    run(script, allow_auto_truncate=True)
+
+
+def test_a_slow_reader_gets_one_merged_output(run):
+    async def script(rig):
+        generation = await rig.start()
+        ids = rig.say("the cat sat " * 50, LENGTH)
+        await rig.until(lambda: rig.manager.ended)
+        [(index, output)] = [item async for item in generation]
+        assert (index, output.token_ids, output.finish) == (0, ids, LENGTH)
+        assert output.text == " " + "the cat sat " * 50
+
+    run(script)
+
+
+def test_stream_interval_gathers_tokens(run):
+    async def script(rig):
+        generation = await rig.start(stream_interval=3)
+        reading = asyncio.create_task(anext(generation))
+        rig.say("the cat")
+        await rig.until(lambda: generation.sequences[0].completion_tokens == 2)
+        await asyncio.sleep(0)
+        assert not reading.done()
+        rig.say("sat")
+        assert (await reading)[1].text == " the cat sat"
+
+    run(script)
+
+
+def test_leaving_cancels_what_still_runs_and_ends_it_once(run):
+    async def script(rig):
+        async with await rig.start(n=3) as generation:
+            rig.say("cat", LENGTH, index=1)
+            assert (await anext(generation))[0] == 1
+        assert await rig.next_message() == Cancel([rig.requests[0].key, rig.requests[2].key])
+        rig.say("the cat", Finish("abort"), index=0)  # the scheduler's own ending comes late
+        generation = await rig.start()
+        rig.say("cat", LENGTH)
+        await generation.collect()
+        assert [how for _, how in rig.manager.ended] == ["length", "abort", "abort", "length"]
+
+    run(script)
+
+
+def test_a_caller_that_leaves_before_admission_cancels(run):
+    async def script(rig):
+        submitted = asyncio.create_task(rig.manager.submit([GenerateInput(text="cat")]))
+        [request] = (await rig.next_message()).requests
+        submitted.cancel()
+        assert await rig.next_message() == Cancel([request.key])
+
+    run(script)
+
+
+def test_a_stop_string_ends_the_request_and_tells_the_scheduler(run):
+    async def script(rig):
+        generation = await rig.start(stop="t sa")
+        ids = rig.say("the cat sat the cat", LENGTH)
+        assert await rig.next_message() == Cancel([rig.requests[0].key])
+        [output] = await generation.collect()
+        assert (output.text, output.token_ids) == (" the ca", ids[:3])
+        assert output.finish == Finish("stop", matched="t sa")
+        assert generation.sequences[0].completion_tokens == 3
+
+    run(script)
+
+
+def test_a_stop_regex_that_backtracks_fails_alone(run):
+    async def script(rig):
+        generation = await rig.start(stop_regex=r"(a|aa)+$(?<!a)")
+        rig.say("a" * 60, LENGTH)
+        with pytest.raises(RequestError, match="stop_regex takes too long"):
+            await generation.collect()
+
+    run(script)
+
+
+def test_refusals_and_failures_raise(run):
+    async def script(rig):
+        with pytest.raises(RequestError, match="full") as refusal:
+            await rig.start(n=2, refusal=Finish("abort", message="full", status=503))
+        assert refusal.value.status == 503
+        generation = await rig.start()
+        call = asyncio.create_task(rig.manager.control(GetLoad()))
+        await rig.next_message()
+        rig.manager.fail_all("it died", final=True)
+        for waiting in (generation.collect(), call, rig.manager.submit([GenerateInput(text="a")])):
+            with pytest.raises(EngineError, match="it died"):
+                await waiting
+        assert len(rig.manager.ended) == 3
+
+    run(script)
+
+
+def test_one_bad_prompt_keeps_its_whole_call_from_the_scheduler(run):
+    async def script(rig):
+        good = GenerateInput(text="cat")
+        many = GenerateInput(text="cat", sampling_params={"n": limits.MAX_N})
+        odd = GenerateInput(text="cat", sampling_params={"custom_params": {"a": object()}})
+        heavy = replace(many, sampling_params={"n": 100, "custom_params": {"a": "b" * 2**20}})
+        scored = replace(many, text="cat " * 50, return_logprob=True, logprob_start_len=0)
+        for inputs, reason in (
+            ([good, GenerateInput(input_ids=[300])], "input_ids holds 300"),
+            ([good, odd], "custom_params must hold plain data"),
+            ([many] * 65, "16384 replies"),
+            ([heavy], "bytes of token ids and settings"),
+            ([replace(scored, top_logprobs_num=200)] * 2, "prompt logprobs"),
+        ):
+            with pytest.raises(RequestError, match=reason):
+                await rig.manager.submit(inputs)
+        await rig.start("sat \ud83d", stop="\udc00")
+        assert rig.manager.tokenizer.decode(rig.requests[0].input_ids) == "sat \ufffd"
+
+    run(script)
+
+
+def test_a_caller_in_the_process_may_send_a_larger_batch(run):
+    async def script(rig):
+        size = limits.MAX_SEQUENCES + 1
+        call = GenerateCall({"input_ids": [[7]] * size}, bounded=False)
+        submitted = asyncio.create_task(call.submit(rig.manager))
+        assert len((await rig.next_message()).requests) == size
+        submitted.cancel()
+
+    run(script)
+
+
+def test_a_subclass_screens_text_and_ids(run):
+    class Screening(TokenizerManager):
+        async def prepare_request(self, request):
+            if "sat" in self.prompt_text(request):
+                raise RequestError("no sitting", status=403)
+            return request
+
+    async def script(rig):
+        ids = rig.manager.tokenizer.encode("the cat sat")
+        for request in (GenerateInput(text="the cat sat"), GenerateInput(input_ids=ids)):
+            with pytest.raises(RequestError, match="no sitting"):
+                await rig.manager.submit([request])
+        await rig.start("the cat")
+
+    run(script, manager_class=Screening)
+
+
+class Redacting(DetokenizerManager):
+    def hold_back(self, request, text):
+        return len(re.search(r"\S*\Z", text)[0])
+
+    def transform_text(self, request, text):
+        if "éé" in text:
+            raise KeyError("a bug in the subclass")
+        return re.sub(r"\d{4}", "####", text)
+
+
+def test_a_subclass_redacts_across_tokens_and_its_bug_fails_one_request(run):
+    async def script(rig):
+        broken = await rig.start()
+        rig.say("éé the cat")
+        await rig.next_message()
+        with pytest.raises(RequestError, match="detokenizing failed"):
+            await broken.collect()
+        generation = await rig.start()
+        rig.say("the 1234 cat 5678", LENGTH)
+        assert (await generation.collect())[0].text == " the #### cat ####"
+
+    run(script, detokenizer_class=Redacting)

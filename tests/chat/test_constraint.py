@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.chat_samples import WEATHER, write_tokenizer_with_markers
 from treadle.chat.conversation import Tool, ToolCall
+from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.chat.parsers.constraint import grammar_frame
-from treadle.chat.parsers.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.chat.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import RequestError

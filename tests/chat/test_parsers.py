@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.chat_samples import WEATHER
 from treadle.chat.conversation import Tool, ToolCall, read_arguments
-from treadle.chat.parsers.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.chat.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
 
 THINK = REASONING_TAGS["qwen3"]

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from tests import chat_samples as samples
 from tests.chat_samples import WEATHER
 from treadle.args.server_args import ServerArgs
+from treadle.chat import formats
 from treadle.chat.conversation import Chat, Message, Tool, ToolCall
-from treadle.chat.parsers import formats
 from treadle.chat.templates import TemplateManager
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, ModelError, RequestError

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from treadle.chat.parsers.formats import ToolFormat
 from treadle.chat.parsers.reply import ReplySyntax
+from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.grammar.lark import ANY_TEXT, LarkBuilder
 
 _ANSWER = "@answer"  # the request's own grammar

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from treadle.chat.conversation import Tool
 from treadle.chat.parsers.calls import CallReader
-from treadle.chat.parsers.formats import ToolFormat
 from treadle.chat.parsers.pieces import Piece, PieceWriter
 from treadle.chat.parsers.scanner import Emit, Parse, Scanner
+from treadle.chat.parsers.tool_format import ToolFormat
 
 
 @dataclass(frozen=True)

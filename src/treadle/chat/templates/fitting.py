@@ -5,13 +5,14 @@ earlier ones as it was, or the prefix cache would be lost.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from treadle.chat.conversation import Message, Tool
-from treadle.chat.parsers.formats import ToolFormat, describe_tools
+from treadle.chat.conversation import Message, Tool, ToolCall
+from treadle.chat.parsers.notation import dump
+from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.traits import Traits
 
 
@@ -146,3 +147,13 @@ def _as_dict(message: Message, traits: Traits) -> dict[str, Any]:
 
 def _paragraphs(texts: list[str]) -> str:
     return "\n\n".join(text for text in texts if text)
+
+
+def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
+    """The system text that offers tools to a model whose template does not."""
+    listing = "\n".join(dump(tool.definition) for tool in tools)
+    example = tool_format.write(ToolCall("", "tool_name", {"argument_name": "value"}))
+    return (
+        f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, reply in exactly this form:\n{example}"
+    )

@@ -6,8 +6,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from treadle.chat.conversation import Tool
-from treadle.chat.parsers.formats import ToolFormat, tool_formats
+from treadle.chat.formats import tool_formats
 from treadle.chat.parsers.reply import REASONING_TAGS, ReasoningTags, ReplyParser, ReplySyntax
+from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.jinja import ChatTemplate
 
 _Turn = dict[str, Any]

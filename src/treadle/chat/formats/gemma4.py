@@ -1,15 +1,25 @@
-"""Gemma 4's notation for a call's arguments: JSON with bare keys, and strings between markers."""
+"""Gemma 4's `call:name{key:value}`: JSON with bare keys, and strings between quote markers."""
 
 import re
 from typing import Any
 
 import msgspec
 
-from treadle.chat.parsers.notation import ANNOTATIONS, PYTHON_WORDS, dump, listed_properties
+from treadle.chat.conversation import Tool, ToolCall
+from treadle.chat.parsers.calls import CallReader
+from treadle.chat.parsers.notation import (
+    ANNOTATIONS,
+    PYTHON_WORDS,
+    arguments_schema,
+    dump,
+    listed_properties,
+)
 from treadle.chat.parsers.scanner import Emit, Parse, Scanner
+from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.grammar.lark import LarkBuilder
 
 QUOTE = '<|"|>'
+_NAME = re.compile(r"[^\s<{]*")
 _BARE_KEY = re.compile(r"[^:,<{}\[\]]*")
 _BARE_VALUE = re.compile(r"[^,<}\]]*")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -17,16 +27,42 @@ _CLOSERS = {"{": "}", "[": "]"}
 _OBJECT_KEYS = {"properties", "required", "additionalProperties"}
 
 
-def write_value(value: Any) -> str:
+class Gemma4(ToolFormat):
+    opener = "<|tool_call>"
+    markers = ("<|tool_call>", "<tool_call|>", QUOTE)
+    separator = ""
+
+    def read(self, reader: CallReader) -> Parse[bool]:
+        scanner = reader.scanner
+        if not (yield from scanner.token("call:")):
+            return False
+        name = yield from scanner.span(_NAME)
+        if not name or not (yield from scanner.token("{")):
+            return False
+        reader.begin(name)
+        yield from _read_object(scanner, reader.writer.arguments)
+        yield from scanner.token("<tool_call|>")
+        return True
+
+    def write(self, call: ToolCall) -> str:
+        return f"<|tool_call>call:{call.name}{_write_value(call.arguments)}<tool_call|>"
+
+    def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        schema = arguments_schema(tool)
+        body = _value_rule(lark, schema, tool.strict) or lark.arguments(schema, tool.strict)
+        return " ".join([lark.text(f"call:{tool.name}"), body, lark.text("<tool_call|>")])
+
+
+def _write_value(value: Any) -> str:
     if isinstance(value, dict):
-        members = (f"{key}:{write_value(value[key])}" for key in sorted(value, key=str.lower))
+        members = (f"{key}:{_write_value(value[key])}" for key in sorted(value, key=str.lower))
         return f"{{{','.join(members)}}}"
     if isinstance(value, list):
-        return f"[{','.join(map(write_value, value))}]"
+        return f"[{','.join(map(_write_value, value))}]"
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dump(value)
 
 
-def read_object(scanner: Scanner, emit: Emit) -> Parse[None]:
+def _read_object(scanner: Scanner, emit: Emit) -> Parse[None]:
     """Emit what follows a `{` as JSON, which is valid unless the reply was cut off.
 
     Plain JSON is read too. The loop keeps its own stack, so no depth of brackets can harm it.
@@ -102,7 +138,7 @@ def _read_json_string(scanner: Scanner) -> Parse[str]:
         return written.strip('"')
 
 
-def value_rule(lark: LarkBuilder, schema: Any, strict: bool) -> str | None:
+def _value_rule(lark: LarkBuilder, schema: Any, strict: bool) -> str | None:
     """The grammar of a value in this notation. None if only JSON can be held to the schema."""
     kind = schema.get("type") if isinstance(schema, dict) else None
     if kind in ("integer", "number", "boolean", "null"):
@@ -111,10 +147,10 @@ def value_rule(lark: LarkBuilder, schema: Any, strict: bool) -> str | None:
     if kind == "string" and not limits:
         return f"{lark.text(QUOTE)} {lark.anything_through(QUOTE)}"
     if kind == "string" and limits == {"enum"} and isinstance(schema["enum"], list):
-        options = [lark.text(write_value(option)) for option in schema["enum"]]
+        options = [lark.text(_write_value(option)) for option in schema["enum"]]
         return lark.one_of(options) if options else None
     if kind == "array" and limits == {"items"}:
-        item = value_rule(lark, schema["items"], strict)
+        item = _value_rule(lark, schema["items"], strict)
         return item and lark.rule(f'"[" ({item} ("," {item})*)? "]"')
     if kind == "object" and schema.keys() - ANNOTATIONS <= _OBJECT_KEYS:
         return _object_rule(lark, schema, strict)
@@ -131,9 +167,9 @@ def _object_rule(lark: LarkBuilder, schema: dict[str, Any], strict: bool) -> str
     # Going backwards: `alone` is what may follow the brace, and `rest` what may follow a member.
     alone, rest = "", ""
     for key in sorted(properties, key=str.lower, reverse=True):
-        if (value := value_rule(lark, properties[key], strict)) is None:
+        if (value := _value_rule(lark, properties[key], strict)) is None:
             return None
-        name = key if re.fullmatch(r"[\w$.-]+", key) else write_value(key)
+        name = key if re.fullmatch(r"[\w$.-]+", key) else _write_value(key)
         member = lark.rule(f"{lark.text(f'{name}:')} {value}")
         if key in required:
             alone, rest = lark.rule(f"{member} {rest}"), lark.rule(f'"," {member} {rest}')

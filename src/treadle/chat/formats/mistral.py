@@ -1,0 +1,59 @@
+"""Mistral's two ways to write calls after `[TOOL_CALLS]`."""
+
+import re
+
+from treadle.chat.conversation import Tool, ToolCall
+from treadle.chat.parsers.calls import CallReader
+from treadle.chat.parsers.notation import (
+    arguments_schema,
+    dump,
+)
+from treadle.chat.parsers.scanner import Parse
+from treadle.chat.parsers.tool_format import ToolFormat, json_call_rule, write_json_call
+from treadle.grammar.lark import LarkBuilder
+
+_NAME = re.compile(r"[^\s\[{]*")
+_CALL_ID = re.compile(r"\w*")
+
+
+class Mistral(ToolFormat):
+    """`[TOOL_CALLS]name[ARGS]{...}`, once per call: Mistral's models since Small 3.2."""
+
+    opener = "[TOOL_CALLS]"
+    markers = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
+    separator = ""
+
+    def read(self, reader: CallReader) -> Parse[bool]:
+        scanner = reader.scanner
+        yield from scanner.space()
+        name = yield from scanner.span(_NAME)
+        if not name:
+            return (yield from reader.json_calls())
+        if (yield from scanner.accept("[CALL_ID]")):
+            yield from scanner.span(_CALL_ID)
+        if not (yield from scanner.accept("[ARGS]")) and (yield from scanner.peek()) != "{":
+            return False
+        reader.begin(name)
+        yield from reader.json_arguments()
+        return True
+
+    def write(self, call: ToolCall) -> str:
+        return f"[TOOL_CALLS]{call.name}[ARGS]{dump(call.arguments)}"
+
+    def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        arguments = lark.arguments(arguments_schema(tool), tool.strict)
+        return f"{lark.text(f'{tool.name}[ARGS]')} {arguments}"
+
+
+class MistralList(Mistral):
+    """One JSON list of all the calls: Mistral's earlier models."""
+
+    def write(self, call: ToolCall) -> str:
+        return f"[TOOL_CALLS][{write_json_call(call, 'arguments')}]"
+
+    def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        return json_call_rule(lark, tool, "arguments")
+
+    def calls_rule(self, lark: LarkBuilder, call: str, parallel: bool) -> str:
+        more = f'(", " {call})*' if parallel else ""
+        return f'" "? "[" {call} {more} "]"'

@@ -1,0 +1,45 @@
+"""What a tool-call format is: it is read, written into a prompt, and enforced by a grammar."""
+
+from abc import ABC, abstractmethod
+
+from treadle.chat.conversation import Tool, ToolCall
+from treadle.chat.parsers.calls import CallReader
+from treadle.chat.parsers.notation import (
+    arguments_schema,
+    dump,
+)
+from treadle.chat.parsers.scanner import Parse
+from treadle.grammar.lark import LarkBuilder
+
+
+class ToolFormat(ABC):
+    opener: str  # the marker that announces a call
+    markers: tuple[str, ...]  # all that a tokenizer may hold as single tokens
+    opener_is_optional = False  # a reply may also start with the call itself
+    separator = "\n"  # between parallel calls
+
+    @abstractmethod
+    def read(self, reader: CallReader) -> Parse[bool]:
+        """Read what follows the opener, and say whether it was a call."""
+
+    @abstractmethod
+    def write(self, call: ToolCall) -> str:
+        """One call, as the model should write it."""
+
+    @abstractmethod
+    def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
+        """The grammar of a call of `tool`, without the opener."""
+
+    def calls_rule(self, lark: LarkBuilder, call: str, parallel: bool) -> str:
+        """The grammar of all that follows the first opener, given that of any one call."""
+        opener = "" if self.opener_is_optional else self.opener
+        return f"{call} ({lark.text(self.separator + opener)} {call})*" if parallel else call
+
+
+def write_json_call(call: ToolCall, key: str) -> str:
+    return dump({"name": call.name, key: call.arguments})
+
+
+def json_call_rule(lark: LarkBuilder, tool: Tool, key: str) -> str:
+    head = lark.text(f'{{"name": {dump(tool.name)}, "{key}": ')
+    return f'{head} {lark.arguments(arguments_schema(tool), tool.strict)} "}}"'

@@ -1,7 +1,11 @@
-"""The Hugging Face hub and its cache. The client is slow to import, so each use imports it."""
+"""The Hugging Face hub. Only its client writes to the cache.
+
+Importing the client takes 0.3 s, which every process would pay at every start. So a model that
+is already here is found by reading the cache's documented layout, and each other use imports it.
+"""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
@@ -11,57 +15,48 @@ from treadle.errors import ModelError
 REPO_ID = r"(?:\w[\w.-]*/)?\w[\w.-]*"
 
 
-def cache_folder(variable: str, name: str) -> Path:
-    """One of the client's caches, by the variable that moves it and its usual name."""
-    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or f"{cache_home}/huggingface"
-    return Path(os.environ.get(variable) or f"{home}/{name}").expanduser().absolute()
+def cache_folder(name: str) -> Path:
+    """The client's "hub" or "assets" cache, by the variables that the client reads."""
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    moved = env(f"HF_{name.upper()}_CACHE") or env(f"HUGGINGFACE_{name.upper()}_CACHE")
+    return Path(os.path.expandvars(moved or f"{home}/{name}")).expanduser().absolute()
 
 
 def snapshot_folder(repo: str, revision: str | None) -> Path:
     """Where the cache has this revision's files, if it has any. Its name is the commit."""
-    root = cache_folder("HF_HUB_CACHE", "hub") / f"models--{repo.replace('/', '--')}"
+    root = cache_folder("hub") / f"models--{repo.replace('/', '--')}"
     ref = root / "refs" / (revision or "main")
     return root / "snapshots" / (ref.read_text().strip() if ref.is_file() else ref.name)
 
 
-def remember_commit(repo: str, revision: str | None, commit: str) -> None:
-    """Note what a branch or tag means now, as the client does when it downloads by that name."""
-    snapshot = snapshot_folder(repo, commit)
-    ref = snapshot.parent.parent / "refs" / (revision or "main")
-    scratch = snapshot.parent.parent / f"ref.{os.urandom(8).hex()}"
-    with suppress(OSError):  # a cache may be read-only
-        snapshot.mkdir(parents=True, exist_ok=True)
-        if revision != commit:
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            scratch.write_text(commit)
-            scratch.replace(ref)
-
-
-def remember_absent(repo: str, commit: str, names: Iterable[str]) -> None:
-    """Note, as the client does, that a commit lacks these files."""
-    with suppress(OSError):
-        for name in names:
-            mark = _absence_mark(snapshot_folder(repo, commit), name)
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-
-
 def is_absent(snapshot: Path, name: str) -> bool:
-    return _absence_mark(snapshot, name).exists()
+    """Whether the client has noted that the commit has no such file."""
+    return (snapshot.parent.parent / ".no_exist" / snapshot.name / name).exists()
 
 
-def _absence_mark(snapshot: Path, name: str) -> Path:
-    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
-
-
-def download(repo: str, revision: str | None, names: Iterable[str]) -> Path:
-    """Fetch those of these files that the repository has. Return their folder."""
-    from huggingface_hub import snapshot_download
+def resolve(repo: str, revision: str | None) -> None:
+    """Have the client note which commit a branch or tag means now."""
+    from huggingface_hub import resolve_revision
 
     with _one_line_errors(repo, revision):
-        patterns = [escape(name) for name in names]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        resolve_revision(repo, revision=revision, cache_dir=cache_folder("hub"))
+
+
+def download(repo: str, revision: str | None, names: Collection[str]) -> Path:
+    """Fetch those of these files that the repository has. Return their folder."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    cache, patterns = cache_folder("hub"), [escape(name) for name in names]
+    with _one_line_errors(repo, revision):
+        folder = Path(
+            snapshot_download(repo, revision=revision, allow_patterns=patterns, cache_dir=cache)
+        )
+        for name in names:
+            if not (folder / name).exists():
+                with suppress(OSError):  # the client notes the 404: see `is_absent`
+                    hf_hub_download(repo, name, revision=folder.name, cache_dir=cache)
+    return folder
 
 
 def list_files(repo: str, revision: str | None) -> tuple[str, dict[str, int]]:

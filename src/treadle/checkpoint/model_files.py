@@ -98,17 +98,15 @@ def _suggest_gguf(model_path: str, names: Iterable[str], separator: str) -> None
 
 def _download_metadata(repo: str, revision: str | None) -> Path:
     try:
-        commit, files = hub.list_files(repo, revision)
+        _, files = hub.list_files(repo, revision)
     except ModelError:  # the client knows best whether its cache will do
         return hub.download(repo, revision, METADATA_FILES)
     if not {"config.json", "tokenizer.json"} <= files.keys():
         _suggest_gguf(repo, files, ":")
-    hub.remember_absent(repo, commit, (name for name in METADATA_FILES if name not in files))
     return hub.download(repo, revision, METADATA_FILES)
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
-    # Importing the hub client and asking the hub would be a good part of the start-up time.
     snapshot = hub.snapshot_folder(repo, revision)
     present = {name for name in (*METADATA_FILES, SINGLE_WEIGHT_FILE) if (snapshot / name).exists()}
     unknown = {name for name in set(METADATA_FILES) - present if not hub.is_absent(snapshot, name)}

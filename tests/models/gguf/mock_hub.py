@@ -55,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         if hub.gated:
             return self._refuse(401, "GatedRepo")
+        if name not in hub.files():
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data, status = hub.files()[name].read_bytes(), 200
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):

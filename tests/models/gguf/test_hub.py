@@ -1,7 +1,11 @@
 """Models on the hub: only what is needed is fetched, and problems show before any download."""
 
 import json
+import os
+import runpy
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ import pytest
 from tests.models.gguf.mock_hub import REPO, running_hub
 from tests.models.gguf.writer import SHAPE, derived, random_tensors, refusal, write_gguf
 from treadle.checkpoint.gguf.names import choose
+from treadle.checkpoint.hub import cache_folder
 from treadle.checkpoint.model_files import fetch_metadata, fetch_weights
 from treadle.errors import ModelError
 
@@ -135,3 +140,34 @@ def test_of_a_safetensors_model_only_the_needed_files_are_fetched(hub):
     assert hub.downloads[5:] == ["a.safetensors"]
     hub.requests = 0
     assert fetch_weights(REPO, "v1") == [file] and hub.requests == 0
+
+
+def test_a_later_process_needs_neither_the_hub_nor_its_client(hub):
+    for name in ("config.json", "tokenizer.json"):  # the other small files are known to be absent
+        (hub.folder / name).write_text("{}")
+    folders, hub.requests = [fetch_metadata(MODEL), fetch_metadata(REPO, "v1")], 0
+    program = (
+        "import sys; from treadle.checkpoint.model_files import fetch_metadata as fetch;"
+        f"print(fetch({MODEL!r}), fetch({REPO!r}, 'v1'), 'huggingface_hub' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == [*map(str, folders), "False"] and hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "/a"},
+        {"XDG_CACHE_HOME": "/a", "HF_HOME": "~/b"},
+        {"HF_HOME": "/b", "HUGGINGFACE_HUB_CACHE": "/c", "HUGGINGFACE_ASSETS_CACHE": "$HOME/d"},
+        {"HUGGINGFACE_HUB_CACHE": "/c", "HF_HUB_CACHE": "/e", "HF_ASSETS_CACHE": "/f"},
+    ],
+)
+def test_the_caches_are_where_the_client_has_them(variables, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(os, "environ", {"HOME": "/home/someone", **variables})
+    client = runpy.run_path(constants.__file__)
+    assert str(cache_folder("hub")) == client["HF_HUB_CACHE"]
+    assert str(cache_folder("assets")) == client["HF_ASSETS_CACHE"]

@@ -44,7 +44,7 @@ def hub_folder(repo: str, quant: str, revision: str | None) -> Path:
     origins = [(f"{repo}:{name}", sizes[name], partial(read, name)) for name in names]
     source = {"repo": repo, "commit": commit, "files": names}
     folder = _filled(_folder_for(repo, quant.lower(), commit), source, origins)
-    hub.remember_commit(repo, revision, commit)
+    hub.resolve(repo, revision)  # so that the next look finds the folder without the hub
     return folder
 
 
@@ -91,7 +91,7 @@ def _folder_for(*key: object) -> Path:
     # Another version of this code may derive other files.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join([json.dumps(key).encode(), *code])).hexdigest()
-    return hub.cache_folder("HF_ASSETS_CACHE", "assets") / "treadle" / "gguf" / digest[:32]
+    return hub.cache_folder("assets") / "treadle" / "gguf" / digest[:32]
 
 
 def _filled(folder: Path, source: Mapping[str, Any], origins: Iterable[_Origin]) -> Path:

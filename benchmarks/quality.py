@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.engines import THREADS, gguf_path
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.execution import Pools
+from treadle.backends.execution import Pools, Span
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import corpus_text
 from treadle.models.loader import model_builder
@@ -44,8 +44,8 @@ class Reference:
         backend.load(model_builder(config, self._model, None))
         divergences = []
         for ids, exact in zip(self._chunks.tolist(), self._logprobs, strict=True):
-            backend.forward([(ids[:SCORED_FROM], 0, list(range(pages)), [], -1)], [])
-            span = (ids[SCORED_FROM:], SCORED_FROM, list(range(pages)), [], -1)
+            backend.forward([Span(ids[:SCORED_FROM], 0, list(range(pages)))], [])
+            span = Span(ids[SCORED_FROM:], SCORED_FROM, list(range(pages)))
             backend.forward([span], range(len(exact)))
             for first in range(0, len(exact), backend.logit_rows):
                 rows = exact[first : first + backend.logit_rows]

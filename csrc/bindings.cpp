@@ -6,7 +6,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
@@ -43,37 +42,44 @@ private:
 
 using Ints = std::vector<int>;
 using Floats = std::vector<float>;
-using SequenceTuple = std::tuple<Ints, int, Ints, Ints, int>;
-using DrawTuple = std::tuple<const SamplingRules*, int, int, std::vector<int>, nb::object>;
 
-void run_program(Program& program, std::vector<SequenceTuple> tuples, std::vector<int> taken_rows) {
+// The types of backends/execution.py are read by their fields' names.
+template <class T>
+T field(nb::handle object, const char* name) {
+    return nb::cast<T>(object.attr(name));
+}
+
+void run_program(Program& program, nb::iterable spans, Ints taken_rows) {
     std::vector<Sequence> sequences;
-    for (auto& [token_ids, start, pages, window_pages, state_slot] : tuples) {
-        sequences.push_back(
-            {std::move(token_ids), start, std::move(pages), std::move(window_pages), state_slot});
+    for (nb::handle span : spans) {
+        sequences.push_back({field<Ints>(span, "token_ids"), field<int>(span, "start"),
+                             field<Ints>(span, "pages"), field<Ints>(span, "window_pages"),
+                             field<int>(span, "state_slot")});
     }
     nb::gil_scoped_release unlocked;
     program.run(std::move(sequences), std::move(taken_rows));
 }
 
-auto sample_rows(Cpu& cpu, const Buffer& logits, std::vector<DrawTuple> tuples) {
+std::vector<Drawn> sample_rows(Cpu& cpu, const Buffer& logits, nb::sequence wanted) {
     std::vector<Draw> draws;
-    for (auto& [rules, position, given_token, history, mask] : tuples) {
-        draws.push_back({rules, position, given_token, std::move(history), Borrowed(mask).words()});
+    for (nb::handle draw : wanted) {
+        draws.push_back({field<const SamplingRules*>(draw, "rules"), field<int>(draw, "position"),
+                         field<int>(draw, "given_token"), field<Ints>(draw, "history"),
+                         Borrowed(draw.attr("mask")).words()});
     }
     nb::gil_scoped_release unlocked;
-    std::vector<std::tuple<int, float, TokenValues, TokenValues>> results;
-    for (Drawn& drawn : sample(cpu, logits, draws)) {
-        results.emplace_back(drawn.token_id, drawn.logprob, std::move(drawn.top),
-                             std::move(drawn.requested));
-    }
-    return results;
+    return sample(cpu, logits, draws);
 }
 
-void fill_matrix(Matrix& matrix, int first_row, nb::handle data, DataType type) {
+void init_spec(MatrixSpec* spec, int rows, int columns, Format format,
+               const std::vector<std::string>& source_types, Activation activation, bool gated) {
+    new (spec) MatrixSpec{rows, columns, format, coding_for(source_types), activation, gated};
+}
+
+void fill_matrix(Matrix& matrix, int first_row, nb::handle data, const std::string& type) {
     const Borrowed borrowed(data);
     nb::gil_scoped_release unlocked;
-    matrix.fill(first_row, borrowed.data(), borrowed.size(), type);
+    matrix.fill(first_row, borrowed.data(), borrowed.size(), data_type(type));
 }
 
 // The array keeps the buffer alive.
@@ -91,20 +97,21 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 
 void bind_memory(nb::module_& module) {
     bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "int8", "int4", "coded"});
-    bind_enum<DataType>(module, "DataType",
-                        {"f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k",
-                         "q3_k", "q4_k", "q5_k", "q6_k"});
     bind_enum<Activation>(module, "Activation", {"none", "silu", "gelu_tanh", "sigmoid"});
     nb::class_<Arena>(module, "Arena")
         .def(nb::init<>())
         .def_prop_ro("total_bytes", &Arena::total_bytes);
-    nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<std::pair<int, int>>>());
+    nb::class_<KvShape>(module, "KvShape").def(nb::init<int, int>());
+    nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<KvShape>>());
     nb::class_<StateShape>(module, "StateShape").def(nb::init<int, int, int, int, int>());
     nb::class_<StateCache>(module, "StateCache")
         .def(nb::init<int, std::vector<StateShape>>())
         .def("copy", &StateCache::copy);
     nb::class_<MatrixSpec>(module, "MatrixSpec")
-        .def(nb::init<int, int, Format, std::vector<DataType>, Activation, bool>());
+        .def("__init__", init_spec)
+        .def("packed_bytes", [](const MatrixSpec& spec, const std::string& kernels) {
+            return packed_bytes(find_kernels(kernels), spec);
+        });
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::init<std::shared_ptr<Cpu>, Arena&, const MatrixSpec&>())
         .def_prop_ro("columns", [](const Matrix& matrix) { return matrix.spec().columns; })
@@ -167,6 +174,11 @@ void bind_sampler(nb::module_& module) {
         .def_rw("logprobs", &SamplingRules::logprobs)
         .def_rw("top_logprobs", &SamplingRules::top_logprobs)
         .def_rw("requested_logprobs", &SamplingRules::requested_logprobs);
+    nb::class_<Drawn>(module, "Drawn")
+        .def_ro("token_id", &Drawn::token_id)
+        .def_ro("logprob", &Drawn::logprob)
+        .def_ro("top", &Drawn::top)
+        .def_ro("requested", &Drawn::requested);
     module.def("sample", sample_rows);
 }
 

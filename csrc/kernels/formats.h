@@ -4,12 +4,19 @@
 // steps of two vectors with four bytes per channel, and then the channels' scales.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/coded.h"
 #include "kernels/quantize.h"
 
 namespace {
 
-struct F32 {
+struct FloatLayout {};
+struct IntegerLayout {};
+struct Coded {};  // see coded.h
+
+struct F32 : FloatLayout {
+    using Element = uint32_t;
     static constexpr int kStepBytes = 2 * kVectorBytes;
     static INLINE Floats read(const uint8_t* step, int side) {
         return load(step + side * kVectorBytes);
@@ -17,7 +24,8 @@ struct F32 {
     static INLINE int place(int channel) { return 4 * channel; }
 };
 
-struct F16 {
+struct F16 : FloatLayout {
+    using Element = uint16_t;
     static constexpr int kStepBytes = kVectorBytes;
     static INLINE Floats read(const uint8_t* step, int side) {
         return load_f16(step + side * kVectorBytes / 2);
@@ -26,7 +34,8 @@ struct F16 {
 };
 
 // The two sides share each 32-bit lane, so that a shift or a mask widens them.
-struct BF16 {
+struct BF16 : FloatLayout {
+    using Element = uint16_t;
     static constexpr int kStepBytes = kVectorBytes;
     static INLINE Floats read(const uint8_t* step, int side) {
         const Words both = load<Words>(step);
@@ -35,7 +44,9 @@ struct BF16 {
     static INLINE int place(int channel) { return channel % kLanes * 4 + channel / kLanes * 2; }
 };
 
-struct Int8 {
+struct Int8 : IntegerLayout {
+    static constexpr auto quantize = quantize_int8;
+    static constexpr int kScratchBytes = 0;
     static constexpr int kSteps = kQuads;
     static constexpr int kScalesAt = kSteps * 2 * kVectorBytes;
     static constexpr int kRecordBytes = kScalesAt + BF16::kStepBytes;
@@ -45,7 +56,9 @@ struct Int8 {
 };
 
 // A step holds two quads, in its low and its high nibbles.
-struct Int4 {
+struct Int4 : IntegerLayout {
+    static constexpr auto quantize = quantize_int4;
+    static constexpr int kScratchBytes = Int8::kRecordBytes;  // to expand a record into
     static constexpr int kSteps = kQuads / 2;
     static constexpr int kScalesAt = kSteps * 2 * kVectorBytes;
     static constexpr int kRecordBytes = kScalesAt + BF16::kStepBytes;
@@ -63,15 +76,38 @@ struct Int4 {
     }
 };
 
-size_t panel_bytes(const Panels& panels) {
-    const size_t columns = panels.columns, groups = ceil_div(columns, kGroupSize);
-    switch (panels.format) {
-        case Format::f32: return columns * F32::kStepBytes;
-        case Format::int8: return groups * Int8::kRecordBytes;
-        case Format::int4: return groups * Int4::kRecordBytes;
-        case Format::coded: return columns / kCodedSize * coded_record_bytes(panels.coding);
-        default: return columns * F16::kStepBytes;
+template <class Layout>
+constexpr bool is_float = std::is_base_of_v<FloatLayout, Layout>;
+template <class Layout>
+constexpr bool is_integer = std::is_base_of_v<IntegerLayout, Layout>;
+
+// The one place where a format becomes its layout.
+template <class Body>
+INLINE auto with_layout(Format format, Body body) {
+    switch (format) {
+        case Format::f32: return body(F32{});
+        case Format::f16: return body(F16{});
+        case Format::bf16: return body(BF16{});
+        case Format::int8: return body(Int8{});
+        case Format::int4: return body(Int4{});
+        case Format::coded: return body(Coded{});
     }
+    __builtin_unreachable();
+}
+
+PanelSizes panel_sizes(const Panels& panels) {
+    return with_layout(panels.format, [&](auto layout) -> PanelSizes {
+        using Layout = decltype(layout);
+        if constexpr (is_float<Layout>) {
+            return {size_t(panels.columns) * Layout::kStepBytes, 0, 0};
+        } else if constexpr (is_integer<Layout>) {
+            const size_t groups = ceil_div(panels.columns, kGroupSize);
+            return {groups * Layout::kRecordBytes, groups * Layout::kScratchBytes, int(groups)};
+        } else {
+            const int groups = panels.columns / kCodedSize;
+            return {size_t(groups) * coded_record_bytes(panels.coding), 0, groups};
+        }
+    });
 }
 
 void quantize_row(const Panels& panels, const float* input, QuantizedGroup* target) {
@@ -95,8 +131,9 @@ void widen(const void* source, Format format, int count, float* output) {
     });
 }
 
-template <class Layout, class Element>
+template <class Layout>
 void pack_floats(uint8_t* panel, int channel, int columns, const void* source) {
+    using Element = typename Layout::Element;
     uint8_t* target = panel + Layout::place(channel);
     const uint8_t* bytes = static_cast<const uint8_t*>(source);
     UNROLL for (size_t k = 0; k < size_t(columns); k++) {
@@ -114,7 +151,7 @@ void pack_integers(uint8_t* record, int channel, int columns, const void* source
         Group group = Group::read(values, count);
         group.rotate();
         Codes codes;
-        const float scale = is_int8 ? quantize_int8(group, codes) : quantize_int4(group, codes);
+        const float scale = Layout::quantize(group, codes);
         uint32_t quads[kQuads];
         codes.write_quads(quads, is_int8 ? kWeightOffset : 0);
         UNROLL for (int step = 0; step < Layout::kSteps; step++) {
@@ -127,18 +164,16 @@ void pack_integers(uint8_t* record, int channel, int columns, const void* source
     }
 }
 
-// Float panels take their own format only.
+// Float panels take their own format only. Coded ones are filled by `pack_coded`.
 void pack_row(const Panels& panels, int channel, const void* source, Format format) {
     uint8_t* panel = panels.data + channel / kPanelWidth * panels.panel_bytes;
     const int lane = channel % kPanelWidth, columns = panels.columns;
-    switch (panels.format) {
-        case Format::f32: return pack_floats<F32, uint32_t>(panel, lane, columns, source);
-        case Format::f16: return pack_floats<F16, uint16_t>(panel, lane, columns, source);
-        case Format::bf16: return pack_floats<BF16, uint16_t>(panel, lane, columns, source);
-        case Format::int8: return pack_integers<Int8>(panel, lane, columns, source, format);
-        case Format::int4: return pack_integers<Int4>(panel, lane, columns, source, format);
-        case Format::coded: return;  // see pack_coded
-    }
+    with_layout(panels.format, [&](auto layout) {
+        using Layout = decltype(layout);
+        if constexpr (is_float<Layout>) pack_floats<Layout>(panel, lane, columns, source);
+        if constexpr (is_integer<Layout>)
+            pack_integers<Layout>(panel, lane, columns, source, format);
+    });
 }
 
 template <class Layout>
@@ -169,14 +204,13 @@ void unpack_integers(const uint8_t* record, int channel, int columns, float* out
 void unpack_row(const Panels& panels, int channel, float* output) {
     const uint8_t* panel = panels.data + channel / kPanelWidth * panels.panel_bytes;
     const int lane = channel % kPanelWidth, columns = panels.columns;
-    switch (panels.format) {
-        case Format::f32: return unpack_floats<F32>(panel, lane, columns, output);
-        case Format::f16: return unpack_floats<F16>(panel, lane, columns, output);
-        case Format::bf16: return unpack_floats<BF16>(panel, lane, columns, output);
-        case Format::int8: return unpack_integers<Int8>(panel, lane, columns, output);
-        case Format::int4: return unpack_integers<Int4>(panel, lane, columns, output);
-        case Format::coded: return unpack_coded(panel, panels.coding, lane, columns, output);
-    }
+    with_layout(panels.format, [&](auto layout) {
+        using Layout = decltype(layout);
+        if constexpr (is_float<Layout>) unpack_floats<Layout>(panel, lane, columns, output);
+        else if constexpr (is_integer<Layout>)
+            unpack_integers<Layout>(panel, lane, columns, output);
+        else unpack_coded(panel, panels.coding, lane, columns, output);
+    });
 }
 
 }  // namespace

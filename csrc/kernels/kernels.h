@@ -26,6 +26,10 @@ struct Coding {
     int bits;          // 4, 5, 6 or 8
     bool halves;       // each half of a group has its own scale and offset
     bool has_offsets;  // if not, the middle code stands for zero
+
+    bool operator==(Coding other) const {
+        return bits == other.bits && halves == other.halves && has_offsets == other.has_offsets;
+    }
 };
 
 struct CodedGroup {
@@ -41,6 +45,13 @@ struct Panels {
     int columns;
     Format format;
     Coding coding;
+};
+
+// What a matrix's format and width come to.
+struct PanelSizes {
+    size_t bytes;
+    size_t scratch_bytes;  // that a thread needs to multiply by it
+    int input_groups;      // in a quantized row of its input; 0 if it takes floats
 };
 
 // One group of one row of activations: 64 values of 8 bits, or for coded weights 32 of 16 bits.
@@ -105,14 +116,13 @@ struct Kernels {
     int lanes;
     int quantized_tile_rows;
 
-    size_t (*panel_bytes)(const Panels& panels);
+    PanelSizes (*panel_sizes)(const Panels& panels);
     // These two take the float formats only.
     void (*widen)(const void* source, Format format, int count, float* output);
     void (*pack_row)(const Panels& panels, int channel, const void* source, Format format);
     void (*pack_coded)(const Panels& panels, int channel, int group, const CodedGroup& source);
     void (*unpack_row)(const Panels& panels, int channel, float* output);
     void (*quantize_row)(const Panels& panels, const float* input, QuantizedGroup* first_group);
-    // `scratch` has room for an int8 panel.
     void (*multiply)(const Product& product, Range panels, uint8_t* scratch);
 
     // `left * left_scale + right * right_scale`

@@ -241,14 +241,13 @@ void multiply(const Product& product, Range panels, uint8_t* scratch) {
         Job job = {product, first, smaller(at_once, panels.end - first),
                    weights.data + first * weights.panel_bytes};
         job.prefetch_at = uintptr_t(job.weights);
-        switch (weights.format) {
-            case Format::f32: multiply_floats<F32>(job); break;
-            case Format::f16: multiply_floats<F16>(job); break;
-            case Format::bf16: multiply_floats<BF16>(job); break;
-            case Format::int8: multiply_integers<Int8>(job); break;
-            case Format::int4: multiply_int4(job, scratch); break;
-            case Format::coded: multiply_coded(job); break;
-        }
+        with_layout(weights.format, [&](auto layout) {
+            using Layout = decltype(layout);
+            if constexpr (is_float<Layout>) multiply_floats<Layout>(job);
+            else if constexpr (std::is_same_v<Layout, Int4>) multiply_int4(job, scratch);
+            else if constexpr (is_integer<Layout>) multiply_integers<Layout>(job);
+            else multiply_coded(job);
+        });
     }
 }
 

@@ -12,7 +12,7 @@ namespace treadle::tables {
 
 extern const Kernels TREADLE_ISA = {
     EXPANDED_TEXT(TREADLE_ISA), kLanes, kQuantizedTileRows,
-    panel_bytes, widen, pack_row, pack_coded, unpack_row, quantize_row, multiply,
+    panel_sizes, widen, pack_row, pack_coded, unpack_row, quantize_row, multiply,
     blend, gate, soft_cap, normalize, rotate_head,
     convolve, delta_rule,
     store_head, attend_block, merge_partials, finish_attention,

@@ -34,7 +34,7 @@ std::vector<const Kernels*> usable_kernels() {
     return usable;
 }
 
-static const Kernels& find_kernels(const std::string& name) {
+const Kernels& find_kernels(const std::string& name) {
     for (const Kernels* kernels : usable_kernels()) {
         if (name == kernels->name) return *kernels;
     }

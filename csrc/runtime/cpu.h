@@ -12,6 +12,8 @@ namespace treadle {
 // Those that this build holds and this CPU can run, fastest first.
 std::vector<const Kernels*> usable_kernels();
 
+const Kernels& find_kernels(const std::string& name);
+
 struct Cpu {
     Cpu(const std::string& kernels_name, int threads);
 

@@ -1,7 +1,6 @@
 // The memory of the keys and values. The scheduler decides what each page holds.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -9,6 +8,10 @@
 #include "runtime/memory.h"
 
 namespace treadle {
+
+struct KvShape {
+    int heads, head_dim;
+};
 
 // Laid out as [slab][layer][head][keys, values][page in slab]. Neighbouring pages of one head are
 // then contiguous, while memory becomes resident one slab at a time as low pages are used.
@@ -21,8 +24,7 @@ public:
         size_t page_size() const { return size_t(padded(head_dim)) * kPageSize; }
     };
 
-    // Each shape is a layer's number of KV heads and their width.
-    KvCache(int pages, const std::vector<std::pair<int, int>>& shapes) : pages_(pages) {
+    KvCache(int pages, const std::vector<KvShape>& shapes) : pages_(pages) {
         check(pages >= 1 && pages <= 1 << 27, "the number of pages is out of range");
         for (const auto& [heads, head_dim] : shapes) {
             check(heads >= 1 && heads <= 1024 && head_dim >= 1 && head_dim <= 4096,

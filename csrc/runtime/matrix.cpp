@@ -4,27 +4,29 @@
 
 namespace treadle {
 
-Matrix::Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, const MatrixSpec& spec)
-    : cpu_(std::move(cpu)), spec_(spec) {
+static Panels empty_panels(const MatrixSpec& spec) {
     check(spec.rows >= 1 && spec.rows <= 1 << 24 && spec.columns >= 1 && spec.columns <= 1 << 24,
           "a matrix's shape is out of range");
     check(!spec.gated || (spec.rows % 2 == 0 && spec.activation != Activation::none),
           "a gated matrix needs an even number of rows and an activation");
-    panels_.columns = spec.columns;
-    panels_.format = spec.format;
-    if (spec.format == Format::coded) {
-        check(spec.columns % kCodedSize == 0, "a row must hold whole blocks");
-        panels_.coding = coding_for(spec.block_types);
-    }
-    panels_.panel_bytes = cpu_->kernels.panel_bytes(panels_);
-    memory_ = arena.allocate(panel_count() * panels_.panel_bytes);
-    panels_.data = memory_.get();
+    check(spec.format != Format::coded || spec.columns % kCodedSize == 0,
+          "a row must hold whole blocks");
+    return {nullptr, 0, spec.columns, spec.format, spec.coding};
 }
 
-int Matrix::input_groups() const {
-    if (spec_.format == Format::coded) return spec_.columns / kCodedSize;
-    const bool is_integer = spec_.format == Format::int8 || spec_.format == Format::int4;
-    return is_integer ? ceil_div(spec_.columns, kGroupSize) : 0;
+size_t packed_bytes(const Kernels& kernels, const MatrixSpec& spec) {
+    const size_t panel_bytes = kernels.panel_sizes(empty_panels(spec)).bytes;
+    return Arena::rounded(ceil_div(spec.rows, 2 * kernels.lanes) * panel_bytes);
+}
+
+Matrix::Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, const MatrixSpec& spec)
+    : cpu_(std::move(cpu)),
+      spec_(spec),
+      memory_(arena.allocate(packed_bytes(cpu_->kernels, spec))),
+      panels_(empty_panels(spec)),
+      sizes_(cpu_->kernels.panel_sizes(panels_)) {
+    panels_.data = memory_.get();
+    panels_.panel_bytes = sizes_.bytes;
 }
 
 int Matrix::channel_of(int row) const {
@@ -33,16 +35,15 @@ int Matrix::channel_of(int row) const {
     return (output / lanes * 2 + side) * lanes + output % lanes;
 }
 
-void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, DataType type) {
+void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, const DataType& type) {
     if (spec_.format == Format::coded) {
-        const std::vector<DataType>& types = spec_.block_types;
-        const DataType held_as = is_float(type) ? DataType::q8_0 : type;
-        check(std::count(types.begin(), types.end(), held_as), "the source has another block type");
-        check(!is_float(type) || types.size() == 1, "floats cannot join other block types");
+        const Coding needed =
+            type.is_float() ? data_type("q8_0").coding : common_coding(spec_.coding, type.coding);
+        check(needed == spec_.coding, "the matrix cannot hold the source's type");
     } else if (spec_.format == Format::f16 || spec_.format == Format::bf16) {
-        check(is_float(type) && Format(type) == spec_.format, "the source has another float type");
+        check(type.format == spec_.format, "the source has another float type");
     }
-    const size_t stride = row_bytes(type, spec_.columns), rows = bytes / stride;
+    const size_t stride = type.row_bytes(spec_.columns), rows = bytes / stride;
     check(bytes % stride == 0, "the source must hold whole rows");
     check(first_row >= 0 && first_row + rows <= size_t(spec_.rows),
           "the rows are outside the matrix");
@@ -55,20 +56,21 @@ void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, DataType typ
     });
 }
 
-void Matrix::pack(int row, const uint8_t* data, DataType type, std::vector<float>& scratch) {
+void Matrix::pack(int row, const uint8_t* data, const DataType& type,
+                  std::vector<float>& scratch) {
     const Kernels& kernels = cpu_->kernels;
     const int channel = channel_of(row);
     if (spec_.format == Format::coded) {
         scratch.resize(spec_.columns);
-        if (is_float(type)) read_floats(kernels, data, type, spec_.columns, scratch.data());
+        if (type.is_float()) read_floats(kernels, data, type, spec_.columns, scratch.data());
         for (int group = 0; group < input_groups(); group++) {
-            const CodedGroup values = is_float(type)
+            const CodedGroup values = type.is_float()
                                           ? encode_group(&scratch[group * kCodedSize])
                                           : read_group(kernels, data, type, group, panels_.coding);
             kernels.pack_coded(panels_, channel, group, values);
         }
-    } else if (is_float(type) && spec_.format != Format::f32) {
-        kernels.pack_row(panels_, channel, data, Format(type));
+    } else if (type.is_float() && spec_.format != Format::f32) {
+        kernels.pack_row(panels_, channel, data, type.format);
     } else {
         scratch.resize(spec_.columns);
         read_floats(kernels, data, type, spec_.columns, scratch.data());

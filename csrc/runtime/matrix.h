@@ -13,17 +13,19 @@ namespace treadle {
 struct MatrixSpec {
     int rows, columns;
     Format format;
-    // All that a coded matrix will be filled from; floats go as Q8_0.
-    std::vector<DataType> block_types;
+    Coding coding;  // of a coded matrix, which takes floats only if this is Q8_0's
     Activation activation;
     bool gated;  // the first half of the rows are the gates of the second half
 };
+
+// What the panels of such a matrix take.
+size_t packed_bytes(const Kernels& kernels, const MatrixSpec& spec);
 
 class Matrix {
 public:
     Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, const MatrixSpec& spec);
 
-    void fill(int first_row, const uint8_t* data, size_t bytes, DataType type);
+    void fill(int first_row, const uint8_t* data, size_t bytes, const DataType& type);
     void set_bias(const std::vector<float>& bias);
     void read_row(int row, float* output) const;
 
@@ -33,17 +35,18 @@ public:
     const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
     int outputs() const { return spec_.gated ? spec_.rows / 2 : spec_.rows; }
     int panel_count() const { return ceil_div(spec_.rows, 2 * cpu_->kernels.lanes); }
-    // In a quantized row of its input; 0 if it takes floats.
-    int input_groups() const;
+    int input_groups() const { return sizes_.input_groups; }
+    size_t scratch_bytes() const { return sizes_.scratch_bytes; }
 
 private:
     int channel_of(int row) const;
-    void pack(int row, const uint8_t* data, DataType type, std::vector<float>& scratch);
+    void pack(int row, const uint8_t* data, const DataType& type, std::vector<float>& scratch);
 
     std::shared_ptr<Cpu> cpu_;
     MatrixSpec spec_;
     Memory memory_;
-    Panels panels_ = {};
+    Panels panels_;
+    PanelSizes sizes_;
     std::vector<float> bias_;
 };
 

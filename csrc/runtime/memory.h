@@ -41,8 +41,10 @@ inline Memory map_memory(size_t bytes, bool huge_pages = true) {
 // Packs allocations end to end, so that small ones share huge pages.
 class Arena {
 public:
+    static size_t rounded(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
     Memory allocate(size_t bytes) {
-        bytes = (bytes + 63) / 64 * 64;
+        bytes = rounded(bytes);
         if (used_ + bytes > capacity_) {
             capacity_ = std::max(bytes, kSlabBytes);
             slab_ = map_memory(capacity_);

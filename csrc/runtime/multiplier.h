@@ -19,10 +19,7 @@ public:
         check(&matrix.cpu() == &cpu_, "the matrix was packed for other kernels");
         const size_t groups = ceil_div(rows, tile_) * tile_ * matrix.input_groups();
         if (groups > quantized_.size()) quantized_.resize(groups);
-        if (matrix.spec().format != Format::int4) return;
-        Panels expanded = matrix.panels();
-        expanded.format = Format::int8;
-        if (const size_t bytes = cpu_.kernels.panel_bytes(expanded); bytes > scratch_per_thread_) {
+        if (const size_t bytes = matrix.scratch_bytes(); bytes > scratch_per_thread_) {
             scratch_per_thread_ = bytes;
             scratch_ = map_memory(bytes * cpu_.pool.size(), false);
         }

@@ -6,35 +6,13 @@
 #include "runtime/check.h"
 
 namespace treadle {
-namespace {
-
-struct BlockType {
-    int values, bytes;
-    Coding coding;  // with the bits that the file has
-};
-
-BlockType describe(DataType type) {
-    switch (type) {
-        case DataType::f32: return {1, 4, {}};
-        case DataType::q4_0: return {32, 18, {4, false, false}};
-        case DataType::q4_1: return {32, 20, {4, false, true}};
-        case DataType::q5_0: return {32, 22, {5, false, false}};
-        case DataType::q5_1: return {32, 24, {5, false, true}};
-        case DataType::q8_0: return {32, 34, {8, false, false}};
-        case DataType::q2_k: return {256, 84, {2, true, true}};
-        case DataType::q3_k: return {256, 110, {3, true, false}};
-        case DataType::q4_k: return {256, 144, {4, false, true}};
-        case DataType::q5_k: return {256, 176, {5, false, true}};
-        case DataType::q6_k: return {256, 210, {6, true, false}};
-        default: return {1, 2, {}};
-    }
-}
 
 // Reads one group of a block. `part` counts the groups within the block.
 struct BlockReader {
     const Kernels& kernels;
     const uint8_t* block;
     int part;
+    Coding coding;
     CodedGroup group = {};
 
     float f16_at(int offset) const {
@@ -56,7 +34,7 @@ struct BlockReader {
     }
 
     // Q4_0 to Q5_1: a scale, perhaps an offset, perhaps a word of fifth bits, then the nibbles.
-    void read_small(Coding coding) {
+    void read_small() {
         set_both(f16_at(0), coding.has_offsets ? f16_at(2) : 0);
         const uint8_t* fifth_bits = block + (coding.has_offsets ? 4 : 2);
         const uint8_t* nibbles = fifth_bits + (coding.bits == 5 ? 4 : 0);
@@ -92,15 +70,15 @@ struct BlockReader {
     }
 
     // Twelve bytes hold eight scales and eight offsets of 6 bits.
-    void read_q4_or_q5_k(int bits) {
+    void read_q4_or_q5_k() {
         const uint8_t* packed = block + 4;
         const auto six_bits = [&](int which) {
             if (part < 4) return packed[4 * which + part] & 63;
             return (packed[4 + part] >> 4 * which & 15) | packed[4 * which + part - 4] >> 6 << 4;
         };
         set_both(f16_at(0) * six_bits(0), -f16_at(2) * six_bits(1));
-        add_bits((bits == 5 ? 48 : 16) + part / 2 * 32, part % 2 * 4, 4, 0);
-        if (bits == 5) add_bits(16, part, 1, 4);
+        add_bits((coding.bits == 5 ? 48 : 16) + part / 2 * 32, part % 2 * 4, 4, 0);
+        if (coding.bits == 5) add_bits(16, part, 1, 4);
     }
 
     void read_q6_k() {
@@ -112,42 +90,55 @@ struct BlockReader {
     }
 };
 
-}  // namespace
+static constexpr DataType kDataTypes[] = {
+    {"f32", 1, 4, Format::f32},
+    {"f16", 1, 2, Format::f16},
+    {"bf16", 1, 2, Format::bf16},
+    {"q4_0", 32, 18, Format::coded, {4, false, false}, &BlockReader::read_small},
+    {"q4_1", 32, 20, Format::coded, {4, false, true}, &BlockReader::read_small},
+    {"q5_0", 32, 22, Format::coded, {5, false, false}, &BlockReader::read_small},
+    {"q5_1", 32, 24, Format::coded, {5, false, true}, &BlockReader::read_small},
+    {"q8_0", 32, 34, Format::coded, {8, false, false}, &BlockReader::read_q8_0},
+    {"q2_k", 256, 84, Format::coded, {2, true, true}, &BlockReader::read_q2_k},
+    {"q3_k", 256, 110, Format::coded, {3, true, false}, &BlockReader::read_q3_k},
+    {"q4_k", 256, 144, Format::coded, {4, false, true}, &BlockReader::read_q4_or_q5_k},
+    {"q5_k", 256, 176, Format::coded, {5, false, true}, &BlockReader::read_q4_or_q5_k},
+    {"q6_k", 256, 210, Format::coded, {6, true, false}, &BlockReader::read_q6_k},
+};
 
-Coding coding_for(const std::vector<DataType>& types) {
-    Coding common = {4, false, false};
-    for (DataType type : types) {
-        check(!is_float(type), "floats have no coding");
-        const Coding own = describe(type).coding;
-        common = {std::max(common.bits, own.bits), common.halves || own.halves,
-                  common.has_offsets || own.has_offsets};
+const DataType& data_type(std::string_view name) {
+    for (const DataType& type : kDataTypes) {
+        if (type.name == name) return type;
     }
-    return common;
+    throw std::invalid_argument("there is no such data type");
 }
 
-size_t row_bytes(DataType type, int columns) {
-    const BlockType block = describe(type);
-    check(columns % block.values == 0, "a row must hold whole blocks");
-    return size_t(columns) / block.values * block.bytes;
+size_t DataType::row_bytes(int columns) const {
+    check(columns % block_values == 0, "a row must hold whole blocks");
+    return size_t(columns) / block_values * block_bytes;
 }
 
-CodedGroup read_group(const Kernels& kernels, const uint8_t* row, DataType type, int index,
+Coding common_coding(Coding left, Coding right) {
+    return {std::max(left.bits, right.bits), left.halves || right.halves,
+            left.has_offsets || right.has_offsets};
+}
+
+Coding coding_for(const std::vector<std::string>& type_names) {
+    Coding coding = {4, false, false};
+    for (const std::string& name : type_names)
+        coding = common_coding(coding, data_type(name).coding);
+    return coding;
+}
+
+CodedGroup read_group(const Kernels& kernels, const uint8_t* row, const DataType& type, int index,
                       Coding coding) {
-    const BlockType block = describe(type);
-    const int parts = block.values / kCodedSize;
-    BlockReader reader = {kernels, row + size_t(index / parts) * block.bytes, index % parts};
-    switch (type) {
-        case DataType::q8_0: reader.read_q8_0(); break;
-        case DataType::q2_k: reader.read_q2_k(); break;
-        case DataType::q3_k: reader.read_q3_k(); break;
-        case DataType::q4_k:
-        case DataType::q5_k: reader.read_q4_or_q5_k(block.coding.bits); break;
-        case DataType::q6_k: reader.read_q6_k(); break;
-        default: reader.read_small(block.coding);
-    }
+    const int parts = type.block_values / kCodedSize;
+    const uint8_t* block = row + size_t(index / parts) * type.block_bytes;
+    BlockReader reader = {kernels, block, index % parts, type.coding};
+    (reader.*type.read_group)();
     CodedGroup& group = reader.group;
-    if (block.coding.has_offsets) return group;
-    const int middle = 1 << (block.coding.bits - 1);
+    if (type.coding.has_offsets) return group;
+    const int middle = 1 << (type.coding.bits - 1);
     if (coding.has_offsets) {
         for (int half = 0; half < 2; half++) group.offsets[half] = -middle * group.scales[half];
     } else {
@@ -168,9 +159,9 @@ CodedGroup encode_group(const float* values) {
     return group;
 }
 
-void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns,
+void read_floats(const Kernels& kernels, const uint8_t* row, const DataType& type, int columns,
                  float* output) {
-    if (is_float(type)) return kernels.widen(row, Format(type), columns, output);
+    if (type.is_float()) return kernels.widen(row, type.format, columns, output);
     for (int index = 0; index < columns / kCodedSize; index++) {
         const CodedGroup group = read_group(kernels, row, type, index, {8, true, true});
         for (int i = 0; i < kCodedSize; i++) {

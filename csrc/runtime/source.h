@@ -1,30 +1,44 @@
 // A checkpoint's values, as they lie in its file.
 #pragma once
 
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/kernels.h"
 
 namespace treadle {
 
-// The float types, then GGUF's block types.
-enum class DataType { f32, f16, bf16, q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k };
+struct BlockReader;
 
-inline bool is_float(DataType type) { return type <= DataType::bf16; }
+// A float type, or one of GGUF's block types. The table of them is in source.cpp.
+struct DataType {
+    std::string_view name;
+    int block_values, block_bytes;
+    Format format;  // that holds it without loss
+    Coding coding;  // with the bits that the file has
+    void (BlockReader::*read_group)();
 
-// The one coding that can hold the codes of all these block types.
-Coding coding_for(const std::vector<DataType>& types);
+    bool is_float() const { return format != Format::coded; }
+    size_t row_bytes(int columns) const;
+};
 
-size_t row_bytes(DataType type, int columns);
+const DataType& data_type(std::string_view name);
+
+// The narrowest coding that holds the codes of both.
+Coding common_coding(Coding left, Coding right);
+
+// The narrowest that the kernels have for all of these types.
+Coding coding_for(const std::vector<std::string>& type_names);
 
 // Columns 32 * group and on of a row of blocks.
-CodedGroup read_group(const Kernels& kernels, const uint8_t* row, DataType type, int group,
+CodedGroup read_group(const Kernels& kernels, const uint8_t* row, const DataType& type, int group,
                       Coding coding);
 
 // 32 floats in the coding of Q8_0.
 CodedGroup encode_group(const float* values);
 
-void read_floats(const Kernels& kernels, const uint8_t* row, DataType type, int columns,
+void read_floats(const Kernels& kernels, const uint8_t* row, const DataType& type, int columns,
                  float* output);
 
 }  // namespace treadle

@@ -85,26 +85,26 @@ inline void test_extreme_products(const CpuRef& cpu) {
 // Random bytes are valid blocks once their f16 scales are finite.
 inline void test_coded_products(const CpuRef& cpu) {
     constexpr int kOutputs = 36, kColumns = 256;
-    using T = DataType;
-    const std::vector<T> cases[] = {{T::q4_0}, {T::q4_1}, {T::q5_0},          {T::q5_1},
-                                    {T::q8_0}, {T::q2_k}, {T::q3_k},          {T::q4_k},
-                                    {T::q5_k}, {T::q6_k}, {T::q4_k, T::q6_k}, {T::q4_0, T::q8_0}};
-    for (const std::vector<T>& types : cases) {
+    const std::pair<std::string, std::string> cases[] = {
+        {"q4_0", "q4_0"}, {"q4_1", "q4_1"}, {"q5_0", "q5_0"}, {"q5_1", "q5_1"},
+        {"q8_0", "q8_0"}, {"q2_k", "q2_k"}, {"q3_k", "q3_k"}, {"q4_k", "q4_k"},
+        {"q5_k", "q5_k"}, {"q6_k", "q6_k"}, {"q4_k", "q6_k"}, {"q4_0", "q8_0"}};
+    for (const auto& [even, odd] : cases) {
         Arena arena;
+        const Coding coding = coding_for({even, odd});
         auto matrix = std::make_shared<Matrix>(
             cpu, arena,
-            MatrixSpec{kOutputs, kColumns, Format::coded, types, Activation::none, false});
+            MatrixSpec{kOutputs, kColumns, Format::coded, coding, Activation::none, false});
         Floats weights(kOutputs * kColumns);
         for (int row = 0; row < kOutputs; row++) {
-            const T type = types[row % types.size()];
-            std::vector<uint8_t> blocks(row_bytes(type, kColumns));
+            const DataType& type = data_type(row % 2 ? odd : even);
+            std::vector<uint8_t> blocks(type.row_bytes(kColumns));
             for (size_t i = 0; i < blocks.size(); i++)
                 blocks[i] = i % 2 ? (generator() & 0x83) | 0x20 : generator();
             read_floats(cpu->kernels, blocks.data(), type, kColumns, &weights[row * kColumns]);
             matrix->fill(row, blocks.data(), blocks.size(), type);
         }
-        check_product(cpu, matrix, weights, 2e-3,
-                      "coded product of type " + std::to_string(int(types[0])));
+        check_product(cpu, matrix, weights, 2e-3, "coded product of " + even + " and " + odd);
     }
 }
 

@@ -27,7 +27,7 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
     const int width = (heads + 2 * kv_heads) * dim;
     const Floats input = random_floats(kTokens * width);
     const float scale = 1 / std::sqrt(dim);
-    auto cache = std::make_shared<KvCache>(kPages, std::vector{std::pair{kv_heads, dim}});
+    auto cache = std::make_shared<KvCache>(kPages, std::vector{KvShape{kv_heads, dim}});
     auto in = std::make_shared<Buffer>(kTokens, width),
          out = std::make_shared<Buffer>(kTokens, heads * dim);
     Program program(cpu, kTokens);

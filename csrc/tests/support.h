@@ -67,15 +67,15 @@ inline std::vector<uint16_t> narrow(const Floats& values, Format format) {
 inline ops::MatrixRef matrix_of(const CpuRef& cpu, const Floats& values, int rows, Format format,
                                 Activation activation = Activation::none, bool gated = false) {
     Arena arena;
-    const MatrixSpec spec = {rows, int(values.size()) / rows, format, {DataType::q8_0}, activation,
-                             gated};
+    const MatrixSpec spec = {rows, int(values.size()) / rows, format, coding_for({"q8_0"}),
+                             activation, gated};
     auto matrix = std::make_shared<Matrix>(cpu, arena, spec);
     const std::vector<uint16_t> narrowed = narrow(values, format);
     if (format == Format::f32) {
         matrix->fill(0, reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4,
-                     DataType::f32);
+                     data_type("f32"));
     } else {
-        const DataType type = format == Format::f16 ? DataType::f16 : DataType::bf16;
+        const DataType& type = data_type(format == Format::f16 ? "f16" : "bf16");
         matrix->fill(0, reinterpret_cast<const uint8_t*>(narrowed.data()), values.size() * 2, type);
     }
     return matrix;

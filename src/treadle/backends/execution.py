@@ -1,26 +1,40 @@
 """What the runner asks of a back end: load a model, run batches and sample."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from treadle.backends.interface import Model, Packer
-from treadle.messages import TokenizedRequest
+from treadle.messages import TokenizedRequest, TokenLogprob
 
 # Larger steps run in slices of these sizes, which bounds a GPU's working memory.
 GPU_FORWARD_ROWS = 4096
 GPU_LOGIT_ROWS = 128
 
-# Token ids, the first one's position, the pages, the window pages and the state slot.
-Span: TypeAlias = tuple[list[int], int, list[int], list[int], int]
-
 Rules: TypeAlias = Any  # a request's sampling settings, in the back end's own form
 CHOOSE = -1  # in a draw, in place of a token to score
-# The rules, the position to predict, the token to score there, the tokens before it (if there are
-# penalties) and a bit for each allowed token (if there is a grammar).
-Draw: TypeAlias = tuple[Rules, int, int, list[int], bytes]
-# The token (-1 if there is none to choose), its logprob, the top ones and the requested ones.
-Drawn: TypeAlias = tuple[int, float, list[tuple[int, float]], list[tuple[int, float]]]
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one request. The page tables begin at position 0."""
+
+    token_ids: list[int]
+    start: int = 0  # the first token's position
+    pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    state_slot: int = -1
+
+
+@dataclass(slots=True)
+class Draw:
+    """What to do with one row of logits."""
+
+    rules: Rules
+    position: int  # of the token that the row predicts
+    given_token: int = CHOOSE  # to score it instead of choosing one
+    history: list[int] = field(default_factory=list)  # the tokens before it, for penalties
+    mask: bytes = b""  # a bit for each allowed token, if there is a grammar
 
 
 @dataclass(frozen=True)
@@ -64,5 +78,8 @@ class Backend(Protocol):
     def logits(self, first: int, count: int) -> None:
         """Compute the logits of these of the wanted rows."""
 
-    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[Drawn]]:
-        """Draw from those logits, a row each. The returned function waits for the results."""
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
+        """Draw from those logits, a row each. The returned function waits for the results.
+
+        A result's token is -1 if there is none to choose.
+        """

@@ -1,23 +1,37 @@
-"""Number formats."""
+"""The number formats that checkpoints store. `csrc/runtime/source.cpp` says how each unpacks."""
 
-from typing import Literal
+from typing import NamedTuple
 
-FloatType = Literal["f32", "f16", "bf16"]
-BlockType = Literal["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
 
-# The values in one block of each type, and the block's bytes.
-BLOCKS: dict[str, tuple[int, int]] = {
-    "f32": (1, 4),
-    "f16": (1, 2),
-    "bf16": (1, 2),
-    "q4_0": (32, 18),
-    "q4_1": (32, 20),
-    "q5_0": (32, 22),
-    "q5_1": (32, 24),
-    "q8_0": (32, 34),
-    "q2_k": (256, 84),
-    "q3_k": (256, 110),
-    "q4_k": (256, 144),
-    "q5_k": (256, 176),
-    "q6_k": (256, 210),
+class StoredFormat(NamedTuple):
+    block_values: int
+    block_bytes: int
+    torch_name: str | None = None  # of a float type, as `config.json` and `--dtype` spell it too
+
+    @property
+    def is_float(self) -> bool:
+        return self.block_values == 1
+
+
+# By the names that safetensors and GGUF give them, in lower case.
+FORMATS = {
+    "f32": StoredFormat(1, 4, "float32"),
+    "f16": StoredFormat(1, 2, "float16"),
+    "bf16": StoredFormat(1, 2, "bfloat16"),
+    "q8_0": StoredFormat(32, 34),
+    "q4_0": StoredFormat(32, 18),
+    "q4_1": StoredFormat(32, 20),
+    "q5_0": StoredFormat(32, 22),
+    "q5_1": StoredFormat(32, 24),
+    "q2_k": StoredFormat(256, 84),
+    "q3_k": StoredFormat(256, 110),
+    "q4_k": StoredFormat(256, 144),
+    "q5_k": StoredFormat(256, 176),
+    "q6_k": StoredFormat(256, 210),
 }
+FLOAT_TYPES = {it.torch_name: name for name, it in FORMATS.items() if it.torch_name}
+
+# checkpoint/ still uses these; they go once it asks FORMATS.
+BLOCKS = {name: (it.block_values, it.block_bytes) for name, it in FORMATS.items()}
+FloatType = str
+BlockType = str

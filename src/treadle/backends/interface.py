@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from treadle.backends.formats import BLOCKS, BlockType, FloatType
+from treadle.backends.formats import FORMATS
 
 # Each back end has its own types for these. Model code only passes them on.
 Activations: TypeAlias = Any  # one row per token
@@ -24,7 +24,8 @@ class StoredTensor(Protocol):
     """A tensor in a checkpoint, or a view of one, not read yet."""
 
     @property
-    def dtype(self) -> FloatType | BlockType: ...
+    def dtype(self) -> str:
+        """A name in `FORMATS`."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -40,8 +41,8 @@ class StoredTensor(Protocol):
 
 
 def row_bytes(tensor: StoredTensor) -> int:
-    values, size = BLOCKS[tensor.dtype]
-    return math.prod(tensor.shape[1:]) // values * size
+    stored = FORMATS[tensor.dtype]
+    return math.prod(tensor.shape[1:]) // stored.block_values * stored.block_bytes
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,10 @@ async def server_info(
 ) -> dict[str, Any]:
     """The resolved arguments without the keys, what the scheduler said at start, and its load."""
     load, scheduler_info = await get_load(manager), scheduler_infos[0]
-    states = [_state(manager, scheduler_info, replica) for replica in load.replicas or [load]]
+    replicas = load.replicas or [load]
+    cache_bytes = sum(info.get("cache_bytes", 0) for info in scheduler_infos) // len(replicas)
+    memory = {"weight": scheduler_info.get("weight_bytes", 0) / GIB, "kvcache": cache_bytes / GIB}
+    states = [_state(manager, memory, replica) for replica in replicas]
     return {
         **scheduler_info,
         **manager.server_args.info(),
@@ -99,15 +102,10 @@ async def server_info(
     }
 
 
-def _state(manager: TokenizerManager, scheduler_info: dict[str, Any], load: Load) -> dict[str, Any]:
+def _state(manager: TokenizerManager, memory: dict[str, float], load: Load) -> dict[str, Any]:
     state = {
         "last_gen_throughput": load.generation_throughput,
-        "memory_usage": {
-            "weight": scheduler_info.get("weight_bytes", 0) / GIB,
-            "kvcache": load.max_total_tokens * manager.model_config.kv_bytes_per_token / GIB,
-            "token_capacity": load.max_total_tokens,
-            "graph": 0,
-        },
+        "memory_usage": memory | {"token_capacity": load.max_total_tokens, "graph": 0},
         **msgspec.structs.asdict(load),
     }
     if manager.server_args.speculative_algorithm:

@@ -2,28 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from treadle.backends.execution import Span
 from treadle.runner.interface import Chunk
 
 
+class Target(NamedTuple):
+    """Whom a wanted row is for."""
+
+    chunk: int  # its index in the step
+    position: int  # that the row predicts
+
+
+class StateCopy(NamedTuple):
+    source: int
+    target: int
+
+
 @dataclass(slots=True)
 class Batch:
-    """One forward pass. Each wanted row has a target: its chunk, and the position it predicts."""
+    """One forward pass. Each wanted row has a target."""
 
     spans: list[Span] = field(default_factory=list)
     size: int = 0
     wanted_rows: list[int] = field(default_factory=list)
-    targets: list[tuple[int, int]] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Layout:
-    """All that a rank must know of a step. State slots are copied as (source, target)."""
+    """All that a rank must know of a step."""
 
-    restores: list[tuple[int, int]]
+    restores: list[StateCopy]
     batches: list[Batch]
-    saves: list[tuple[int, int]]
+    saves: list[StateCopy]
 
 
 def cut_into_batches(
@@ -45,8 +58,9 @@ def cut_into_batches(
                 first, end = max(positions.start, start + 1), start + len(taken) + 1
                 for position in range(first, min(positions.stop, end)):
                     batch.wanted_rows.append(batch.size + position - 1 - start)
-                    batch.targets.append((index, position))
-            batch.spans.append((taken, start, chunk.pages, chunk.window_pages, chunk.state_slot))
+                    batch.targets.append(Target(index, position))
+            span = Span(taken, start, chunk.pages, chunk.window_pages, chunk.state_slot)
+            batch.spans.append(span)
             batch.size += len(taken)
             start += len(taken)
             if batch.size == batch_size:

@@ -86,7 +86,7 @@ class Runner(Protocol):
         """About how many tokens a step needs for prompts to run at nearly their full speed."""
 
     def describe(self) -> dict[str, object]:
-        """Facts for the start-up log and the server info: kernels, threads, weight bytes."""
+        """Facts for the start-up log and the server info: kernels, threads and bytes held."""
 
     def add(self, request: TokenizedRequest) -> None:
         """Start what the request needs before it can sample, without blocking."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from treadle.args.server_args import ServerArgs
-from treadle.backends.execution import CHOOSE, Backend, Draw, Drawn, Pools, Rules
+from treadle.backends.counting import cache_costs
+from treadle.backends.execution import Backend, Draw, Pools, Rules
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError, RequestError
@@ -13,17 +14,20 @@ from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.loader import model_builder
 from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
-from treadle.runner.batches import Layout, cut_into_batches
+from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
     from treadle.grammar.masks import Grammars
 
-# The chunk and the position of each draw, and the function that waits for those draws.
-_Pending = tuple[list[tuple[int, int]], Callable[[], Sequence[Drawn]]]
 _WHOLE_MODEL = Shard()
 _FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults")  # the server keeps its sampling defaults
+
+
+class _Pending(NamedTuple):
+    targets: list[Target]
+    wait: Callable[[], Sequence[TokenLogprob]]  # for a result per target
 
 
 class ModelRunner:
@@ -56,6 +60,7 @@ class ModelRunner:
         self._shard = shard
         self.samples = shard.is_last_stage and shard.tp_rank == 0
         pools, layers = Pools(num_pages, num_window_pages, num_state_slots), shard.caches(config)
+        self._cache_bytes = cache_costs(layers, backend, dtype).total(pools)
         self._backend: Backend
         if backend == "cpu":
             from treadle.backends.cpu.backend import CpuBackend
@@ -114,7 +119,7 @@ class ModelRunner:
         )
 
     def describe(self) -> dict[str, object]:
-        return self._backend.describe()
+        return self._backend.describe() | {"cache_bytes": self._cache_bytes}
 
     def add(self, request: TokenizedRequest) -> None:
         self._rules[request.key] = self._backend.rules(request)
@@ -134,9 +139,9 @@ class ModelRunner:
 
     def lay_out(self, chunks: list[Chunk]) -> Layout:
         return Layout(
-            [(chunk.restore_from, chunk.state_slot) for chunk in chunks if chunk.restore_from >= 0],
+            [StateCopy(c.restore_from, c.state_slot) for c in chunks if c.restore_from >= 0],
             list(cut_into_batches(chunks, self._backend.forward_rows, self._pending_token)),
-            [(chunk.state_slot, chunk.save_to) for chunk in chunks if chunk.save_to >= 0],
+            [StateCopy(c.state_slot, c.save_to) for c in chunks if c.save_to >= 0],
         )
 
     def start(self, chunks: list[Chunk], layout: Layout) -> Callable[[], list[ChunkResult]]:
@@ -144,7 +149,7 @@ class ModelRunner:
         for targets in self._compute(layout):
             if self.samples:
                 draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
-                pending.append((targets, self._backend.sample(draws)))
+                pending.append(_Pending(targets, self._backend.sample(draws)))
         if self.runs_ahead:
             keys = (chunks[i].request.key for targets, _ in pending for i, _ in targets)
             self._last_draws = {key: number for number, key in enumerate(keys)}
@@ -192,7 +197,7 @@ class ModelRunner:
         """If the chunk runs ahead, a stand-in for the token that the step before is choosing."""
         return [~self._last_draws[chunk.request.key]] if chunk.end > len(chunk.token_ids) else []
 
-    def _compute(self, layout: Layout) -> Iterator[list[tuple[int, int]]]:
+    def _compute(self, layout: Layout) -> Iterator[list[Target]]:
         """Run a step. Whenever logits are ready, yield the targets of their rows."""
         backend = self._backend
         backend.begin_step()
@@ -214,7 +219,7 @@ class ModelRunner:
     ) -> list[ChunkResult]:
         for targets, wait in pending:
             for (i, position), token in zip(targets, wait(), strict=True):
-                self._record(chunks[i], position, TokenLogprob(*token), results[i])
+                self._record(chunks[i], position, token, results[i])
         constrained = {
             chunk.request.key: result
             for chunk, result in zip(chunks, results, strict=True)
@@ -236,7 +241,7 @@ class ModelRunner:
         request, sampling = chunk.request, chunk.request.sampling
         rules = self._rules[request.key]
         if position < len(request.input_ids):
-            return rules, position, request.input_ids[position], [], b""
+            return Draw(rules, position, request.input_ids[position])
         history, mask = [], b""
         if (
             sampling.frequency_penalty
@@ -250,7 +255,7 @@ class ModelRunner:
                 mask = self._grammars.mask(request.key)
             except RequestError as error:
                 result.error, result.error_status = error.message, error.status
-        return rules, position, CHOOSE, history, mask
+        return Draw(rules, position, history=history, mask=mask)
 
     def _record(
         self, chunk: Chunk, position: int, token: TokenLogprob, result: ChunkResult

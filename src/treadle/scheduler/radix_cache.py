@@ -15,9 +15,14 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def cache_key(request: TokenizedRequest) -> Hashable:
+    """All but its tokens that two requests must have in common to share KV."""
+    return request.cache_salt
+
+
 def prefix_hashes(request: TokenizedRequest, length: int) -> list[int]:
     """Item `n` stands for the first `n` pages of the prompt, for all within `length` tokens."""
-    hashes = [hash(request.cache_salt)]
+    hashes = [hash(cache_key(request))]
     for end in range(PAGE_SIZE, length + 1, PAGE_SIZE):
         hashes.append(hash((hashes[-1], *request.input_ids[end - PAGE_SIZE : end])))
     return hashes
@@ -173,4 +178,4 @@ class RadixCache:
 
 def _key(sequence: Sequence, index: int) -> Hashable:
     tokens = tuple(sequence.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-    return tokens if index else (sequence.request.cache_salt, tokens)
+    return tokens if index else (cache_key(sequence.request), tokens)

@@ -5,14 +5,17 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 
 from tests.backends.cpu.test_kernel_builds import require
 from treadle.backends.cpu import _native
-from treadle.backends.cpu._native import Activation, Buffer, DataType, Format, Scope
-from treadle.backends.cpu.backend import KERNELS_VARIABLE, CpuBackend, choose_kernels
-from treadle.backends.execution import Pools
+from treadle.backends.cpu._native import Activation, Buffer, Format, Scope
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.kernels import KERNELS_VARIABLE, choose_kernels
+from treadle.backends.execution import Pools, Span
+from treadle.backends.formats import FORMATS
 from treadle.errors import ConfigError
 from treadle.models.loader import model_builder
 from treadle.models.model_config import load_model_config
@@ -26,7 +29,7 @@ def load(folder, quantization=None):
 
 
 def last_logits(backend):
-    backend.forward([(list(range(100, 140)), 0, [2, 0, 3], [], -1)], [39])
+    backend.forward([Span(list(range(100, 140)), 0, [2, 0, 3])], [39])
     backend.logits(0, 1)
     logits = backend._head.logits
     return np.array(logits.floats()[: logits.width])
@@ -70,13 +73,14 @@ def test_this_build_runs_on_older_cpus(cpu, kernels):
     require(shutil.which("qemu-x86_64"), "qemu-user")
     script = """
 from treadle.backends.cpu._native import *
+from treadle.backends.execution import Span
 cpu = Cpu(usable_kernels()[0], 2)
 matrix = Matrix(cpu, Arena(), MatrixSpec(1, 2, Format.int8, [], Activation.none, False))
-matrix.fill(0, bytes.fromhex("803f803f"), DataType.bf16)
+matrix.fill(0, bytes.fromhex("803f803f"), "bf16")
 program, x, y = Program(cpu, 1), Buffer(1, 2), Buffer(1, 1)
 x.floats()[0] = x.floats()[1] = 3.0
 program.linear(Scope.tokens, x, matrix, y)
-program.run([([0], 0, [], [], -1)], [])
+program.run([Span([0])], [])
 print(usable_kernels()[0], round(y.floats()[0]))
 """
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
@@ -86,13 +90,13 @@ print(usable_kernels()[0], round(y.floats()[0]))
 @pytest.mark.parametrize(
     ("span", "wanted", "message"),
     [
-        (([1], 0, [4], [], -1), [], "page is outside"),
-        (([1], 0, [-1], [], -1), [], "page is outside"),
-        (([1], 16, [0], [], -1), [], "too few pages"),
-        (([1], -1, [0], [], -1), [], "position"),
-        (([-1], 0, [0], [], -1), [], "token id"),
-        (([1] * 400, 0, [0] * 25, [], -1), [], "too large"),
-        (([1], 0, [0], [], -1), [10**6], "taken row"),
+        (Span([1], 0, [4]), [], "page is outside"),
+        (Span([1], 0, [-1]), [], "page is outside"),
+        (Span([1], 16, [0]), [], "too few pages"),
+        (Span([1], -1, [0]), [], "position"),
+        (Span([-1], 0, [0]), [], "token id"),
+        (Span([1] * 400, 0, [0] * 25), [], "too large"),
+        (Span([1], 0, [0]), [10**6], "taken row"),
     ],
 )
 def test_a_bad_batch_is_refused_and_harms_nothing(tiny_model, span, wanted, message):
@@ -108,9 +112,9 @@ def test_shapes_are_checked():
     spec = _native.MatrixSpec(3, 5, Format.bf16, [], Activation.none, False)
     matrix, program = _native.Matrix(cpu, _native.Arena(), spec), _native.Program(cpu, 4)
     for call, message in [
-        (lambda: matrix.fill(0, bytes(12), DataType.bf16), "whole rows"),
-        (lambda: matrix.fill(2, bytes(20), DataType.bf16), "outside the matrix"),
-        (lambda: matrix.fill(0, bytes(20), DataType.f32), "another float type"),
+        (lambda: matrix.fill(0, bytes(12), "bf16"), "whole rows"),
+        (lambda: matrix.fill(2, bytes(20), "bf16"), "outside the matrix"),
+        (lambda: matrix.fill(0, bytes(20), "f32"), "another float type"),
         (lambda: matrix.set_bias([1.0]), "one value per row"),
         (lambda: program.linear(Scope.tokens, Buffer(4, 6), matrix, Buffer(4, 3)), "wrong width"),
         (lambda: program.linear(Scope.tokens, Buffer(3, 5), matrix, Buffer(4, 3)), "too few rows"),
@@ -118,3 +122,14 @@ def test_shapes_are_checked():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_python_the_kernels_and_gguf_agree_on_a_format(name):
+    stored = FORMATS[name]
+    assert stored[:2] == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    spec = _native.MatrixSpec(2, stored.block_values, Format.f32, [], Activation.none, False)
+    matrix = _native.Matrix(_native.Cpu("portable", 1), _native.Arena(), spec)
+    matrix.fill(1, bytes(stored.block_bytes), name)
+    with pytest.raises(ValueError, match="outside the matrix"):
+        matrix.fill(1, bytes(2 * stored.block_bytes), name)

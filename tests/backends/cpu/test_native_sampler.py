@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from treadle.backends.cpu import _native
-from treadle.backends.cpu.backend import choose_kernels
-from treadle.backends.cpu.sampler import sampling_rules
+from treadle.backends.cpu.kernels import choose_kernels
+from treadle.backends.cpu.sampler import sample, sampling_rules
+from treadle.backends.execution import Draw
 from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
 
 CPU = _native.Cpu(choose_kernels(), 2)
@@ -25,12 +27,12 @@ def draw(logits=LOGITS, count=1, history=(), mask=b"", logprobs=None, **settings
     )
     buffer, rules = _native.Buffer(count, len(logits)), sampling_rules(request)
     np.asarray(buffer.floats()).reshape(count, -1)[:, : len(logits)] = logits
-    draws = [(rules, len(PROMPT) + i, -1, list(history), mask) for i in range(count)]
-    return _native.sample(CPU, buffer, draws)
+    draws = [Draw(rules, len(PROMPT) + i, history=list(history), mask=mask) for i in range(count)]
+    return sample(CPU, buffer, draws)
 
 
 def tokens(**options):
-    return [token for token, *_ in draw(**options)]
+    return [drawn.token_id for drawn in draw(**options)]
 
 
 def distribution(temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -94,7 +96,8 @@ def test_a_mask_beats_a_bias_and_min_new_tokens():
 def test_logprobs_are_the_models_own():
     exact = LOGITS - np.log(np.exp(LOGITS.astype(float)).sum())
     options = LogprobOptions(top=3, token_ids=[0, 9])
-    [(token, logprob, top, requested)] = draw(logit_bias={9: 100.0}, logprobs=options)
+    [drawn] = draw(logit_bias={9: 100.0}, logprobs=options)
+    token, logprob, top, requested = astuple(drawn)
     assert (token, logprob) == requested[1]
     assert [token for token, _ in top] == [BEST, SECOND, THIRD]
     assert all(value == pytest.approx(exact[token], abs=1e-5) for token, value in top + requested)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backends.torch.gpus import DTYPES, IS_REAL, new_gpu
-from treadle.backends.execution import Pools
+from treadle.backends.execution import Pools, Span
 from treadle.backends.interface import Attention, DeltaNet, Norm, Rope
 from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out
@@ -53,27 +53,27 @@ def make_spans(ranges, window=0):
         pages = [free.pop() for _ in range(0, end, PAGE_SIZE)]
         gone = max(start - window + 1, 0) // PAGE_SIZE if window else 0
         window_pages = [-1] * gone + [PAGES - 1 - page for page in pages[gone:]]
-        spans.append(([0] * (end - start), start, pages, window_pages, len(ranges) - 1 - slot))
+        spans.append(Span([0] * (end - start), start, pages, window_pages, len(ranges) - 1 - slot))
     return spans
 
 
 def both_ops(layers=(), spans=None, dtype=torch.float32):
     """The kernels and the reference, each on caches of its own, where what is unwritten is NaN."""
     spans = spans or make_spans([(0, 1)])
-    batch = Batch(GPU.upload(lay_out(spans, [0]), np.int32), [len(s[0]) for s in spans], 1)
+    batch = Batch(GPU.upload(lay_out(spans, [0]), np.int32), [len(s.token_ids) for s in spans], 1)
     caches = [Caches(layers, Pools(PAGES, PAGES, len(spans)), GPU.name, dtype) for _ in range(2)]
     for tensor, twin in zip(*map(tensors_of, caches), strict=True):
         twin.copy_(tensor.fill_(torch.nan))
     for layer, kv in caches[0].kv.items():
-        for _, start, pages, window_pages, _ in spans:
-            table = window_pages if kv.window else pages
+        for span in spans:
+            start, table = span.start, span.window_pages if kv.window else span.pages
             seen = range(max(start - kv.window + 1, 0) if kv.window else 0, start)
             slots = [table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in seen]
             for name in ("keys", "values"):
                 past = noise(len(slots), *kv.keys.shape[1:], dtype=dtype)
                 getattr(kv, name)[slots] = getattr(caches[1].kv[layer], name)[slots] = past
     for layer, state in caches[0].states.items():
-        for slot in (span[4] for span in spans if span[1]):
+        for slot in (span.state_slot for span in spans if span.start):
             for name in ("matrices", "tails"):
                 past = noise(*getattr(state, name).shape[1:])
                 getattr(state, name)[slot] = getattr(caches[1].states[layer], name)[slot] = past

@@ -9,9 +9,10 @@ import torch
 
 from tests.backends.torch.gpus import new_gpu
 from treadle.backends.cpu import _native
-from treadle.backends.cpu.backend import choose_kernels
+from treadle.backends.cpu.kernels import choose_kernels
+from treadle.backends.cpu.sampler import sample as native_sample
 from treadle.backends.cpu.sampler import sampling_rules
-from treadle.backends.execution import CHOOSE
+from treadle.backends.execution import CHOOSE, Draw
 from treadle.backends.torch.sampler import Sampler, TorchRules
 from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
 
@@ -30,7 +31,7 @@ def draw(position=6, given=CHOOSE, output=(), allowed=None, logprobs=None, **set
 
 
 def on_device(logits, draws, chosen_before=(0,)):
-    draws = [(TorchRules(request), *rest) for request, *rest in draws]
+    draws = [Draw(TorchRules(request), *rest) for request, *rest in draws]
     sampler = Sampler(GPU, draws, GPU.upload(chosen_before))
     return sampler.run(torch.as_tensor(logits, dtype=torch.float32).to(GPU.name))[1]()
 
@@ -38,12 +39,12 @@ def on_device(logits, draws, chosen_before=(0,)):
 def natively(logits, draws):
     buffer = _native.Buffer(len(draws), WIDTH)
     np.frombuffer(buffer.floats(), np.float32).reshape(len(draws), -1)[:, :WIDTH] = logits
-    draws = [(sampling_rules(request), *rest) for request, *rest in draws]
-    return _native.sample(_native.Cpu(choose_kernels(), 1), buffer, draws)
+    draws = [Draw(sampling_rules(request), *rest) for request, *rest in draws]
+    return native_sample(_native.Cpu(choose_kernels(), 1), buffer, draws)
 
 
 def tokens(drawn):
-    return [token for token, *_ in drawn]
+    return [each.token_id for each in drawn]
 
 
 def tied_logits(rows, seed=0):
@@ -76,9 +77,9 @@ def test_mixed_batches_get_the_native_tokens_and_logprobs():
     found, expected = on_device(logits, draws), natively(logits, draws)
     assert tokens(found) == tokens(expected)
     for ours, native in zip(found, expected, strict=True):
-        assert ours[1] == pytest.approx(native[1], abs=1e-5)
-        for pairs, native_pairs in zip(ours[2:], native[2:], strict=True):
-            assert tokens(pairs) == tokens(native_pairs)
+        assert ours.logprob == pytest.approx(native.logprob, abs=1e-5)
+        for pairs, native_pairs in ((ours.top, native.top), (ours.requested, native.requested)):
+            assert [token for token, _ in pairs] == [token for token, _ in native_pairs]
             assert dict(pairs) == pytest.approx(dict(native_pairs), abs=1e-5)
     alone = [on_device(logits[row : row + 1], draws[row : row + 1])[0] for row in range(40)]
     assert tokens(alone) == tokens(found[:40])
@@ -114,7 +115,7 @@ def test_a_row_that_cannot_be_sampled_fails_alone():
     found = on_device(logits, draws)
     assert tokens(found)[:4] == tokens(natively(logits, draws))[:4] == [-1] * 4
     assert found[4:] == on_device(logits[4:], draws[4:])
-    assert sorted(tokens(found[4][2])) == [40, 41, 42, 43, 44]
+    assert sorted(dict(found[4].top)) == [40, 41, 42, 43, 44]
 
 
 def test_penalties_count_a_token_that_is_still_on_the_device():
@@ -130,5 +131,5 @@ def test_the_host_never_reads_the_device_before_the_results_are_wanted(monkeypat
     monkeypatch.setattr(GPU, "download", lambda tensors: None)
     chance = random.Random(1)
     draws = [random_draw(chance) for _ in range(30)] + [draw(temperature=1.0, top_p=0.5)]
-    sampler = Sampler(GPU, [(TorchRules(one[0]), *one[1:]) for one in draws], GPU.upload([0]))
+    sampler = Sampler(GPU, [Draw(TorchRules(one[0]), *one[1:]) for one in draws], GPU.upload([0]))
     assert sampler.run(torch.empty(31, WIDTH, device="meta"))[0].shape == (31,)

@@ -10,6 +10,7 @@ from tests.models.gguf.writer import BLOCK_TYPES, random_matrix
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
+from treadle.backends.execution import Span
 from treadle.checkpoint.gguf.header import TensorInfo
 from treadle.checkpoint.gguf.layout import packed_bytes
 
@@ -43,7 +44,7 @@ def apply(kernels, parts, x, quantization=None, **options):
     inputs._data[: len(x)] = x
     table, ops = CpuPacker(cpu, None).matrix([inputs]), Recorder(cpu, rows, None, None)
     slots = ops.linear(ops.embed(table), matrix), ops.embed(matrix)
-    ops.program.run([(list(range(rows)), 0, [], [], -1)], [])
+    ops.program.run([Span(list(range(rows)))], [])
     product, embedded = (
         np.frombuffer(slot.buffer.floats(), np.float32).reshape(-1, slot.buffer.stride)[
             :rows, : slot.width

@@ -4,6 +4,8 @@ from typing import TypeAlias
 
 from typing_extensions import Buffer as Bytes
 
+from treadle.backends.execution import Draw, Span
+
 _Floats: TypeAlias = Sequence[float]
 
 def usable_kernels() -> list[str]: ...
@@ -15,21 +17,6 @@ class Format(enum.Enum):
     int8 = 3
     int4 = 4
     coded = 5
-
-class DataType(enum.Enum):
-    f32 = 0
-    f16 = 1
-    bf16 = 2
-    q4_0 = 3
-    q4_1 = 4
-    q5_0 = 5
-    q5_1 = 6
-    q8_0 = 7
-    q2_k = 8
-    q3_k = 9
-    q4_k = 10
-    q5_k = 11
-    q6_k = 12
 
 class Activation(enum.Enum):
     none = 0
@@ -48,8 +35,11 @@ class Arena:
     @property
     def total_bytes(self) -> int: ...
 
+class KvShape:
+    def __init__(self, heads: int, head_dim: int, /) -> None: ...
+
 class KvCache:
-    def __init__(self, pages: int, heads_and_widths: Sequence[tuple[int, int]], /) -> None: ...
+    def __init__(self, pages: int, shapes: Sequence[KvShape], /) -> None: ...
 
 class StateShape:
     def __init__(
@@ -66,11 +56,12 @@ class MatrixSpec:
         rows: int,
         columns: int,
         format: Format,
-        source_types: Sequence[DataType],
+        source_types: Sequence[str],
         activation: Activation,
         gated: bool,
         /,
     ) -> None: ...
+    def packed_bytes(self, kernels: str, /) -> int: ...
 
 class Matrix:
     def __init__(self, cpu: Cpu, arena: Arena, spec: MatrixSpec, /) -> None: ...
@@ -78,7 +69,7 @@ class Matrix:
     def columns(self) -> int: ...
     @property
     def outputs(self) -> int: ...
-    def fill(self, first_row: int, data: Bytes, type: DataType, /) -> None: ...
+    def fill(self, first_row: int, data: Bytes, dtype: str, /) -> None: ...
     def set_bias(self, bias: _Floats, /) -> None: ...
 
 class Buffer:
@@ -151,12 +142,7 @@ class Program:
         self, scope: Scope, x: Buffer, scores: Buffer, spec: MoeSpec, output: Buffer, /
     ) -> None: ...
     def call(self, scope: Scope, function: Callable[[int], object], /) -> None: ...
-    def run(
-        self,
-        sequences: Sequence[tuple[list[int], int, list[int], list[int], int]],
-        taken_rows: Sequence[int],
-        /,
-    ) -> None: ...
+    def run(self, spans: Sequence[Span], taken_rows: Sequence[int], /) -> None: ...
 
 class SamplingRules:
     seed: int
@@ -175,6 +161,10 @@ class SamplingRules:
     top_logprobs: int
     requested_logprobs: list[int]
 
-def sample(
-    cpu: Cpu, logits: Buffer, draws: Sequence[tuple[SamplingRules, int, int, list[int], Bytes]], /
-) -> list[tuple[int, float, list[tuple[int, float]], list[tuple[int, float]]]]: ...
+class Drawn:
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+    requested: list[tuple[int, float]]
+
+def sample(cpu: Cpu, logits: Buffer, draws: Sequence[Draw], /) -> list[Drawn]: ...

@@ -1,33 +1,21 @@
 """The CPU back end: its kernels, threads and KV memory, and the model compiled for them."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.caches import Caches
+from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
-from treadle.backends.cpu.sampler import sampling_rules
-from treadle.backends.execution import Draw, Drawn, Pools, Span
+from treadle.backends.cpu.sampler import sample, sampling_rules
+from treadle.backends.execution import Draw, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
-from treadle.errors import ConfigError
-from treadle.messages import TokenizedRequest
+from treadle.messages import TokenizedRequest, TokenLogprob
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
-
-KERNELS_VARIABLE = "TREADLE_CPU_KERNELS"
-
-
-def choose_kernels() -> str:
-    """The fastest kernels that this CPU can run, unless the environment names others."""
-    usable = _native.usable_kernels()
-    name = os.environ.get(KERNELS_VARIABLE, "").strip().lower() or usable[0]
-    if name not in usable:
-        raise ConfigError(f"{KERNELS_VARIABLE} is {name!r}; this CPU can run {', '.join(usable)}")
-    return name
 
 
 class _Head(NamedTuple):
@@ -91,7 +79,7 @@ class CpuBackend:
         assert self._head, "only the last stage has logits"
         self._head.program.run((), range(first, first + count))
 
-    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[Drawn]]:
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         assert self._head, "only the last stage has logits"
-        drawn = _native.sample(self._cpu, self._head.logits, draws)
+        drawn = sample(self._cpu, self._head.logits, draws)
         return lambda: drawn

@@ -15,7 +15,7 @@ class Caches:
         self._states: _native.StateCache | None = None
         try:
             for kind, pages in (("full", pools.pages), ("window", pools.window_pages)):
-                if shapes := [(c.kv_heads, c.head_dim) for c in layers if c.kind == kind]:
+                if shapes := [_kv_shape(c) for c in layers if c.kind == kind]:
                     self._kv[kind] = _native.KvCache(pages, shapes)
             if states := [_state_shape(c) for c in layers if c.kind == "recurrent"]:
                 self._states = _native.StateCache(pools.state_slots, states)
@@ -38,6 +38,10 @@ class Caches:
 
     def _index_in_pool(self, layer: int) -> int:
         return sum(other.kind == self.layers[layer].kind for other in self.layers[:layer])
+
+
+def _kv_shape(cache: LayerCache) -> _native.KvShape:
+    return _native.KvShape(cache.kv_heads, cache.head_dim)
 
 
 def _state_shape(cache: LayerCache) -> _native.StateShape:

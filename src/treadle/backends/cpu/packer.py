@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu import _native
-from treadle.backends.cpu._native import DataType, Format
-from treadle.backends.formats import BLOCKS
+from treadle.backends.cpu._native import Format
+from treadle.backends.formats import FORMATS
 from treadle.backends.interface import Activation, Floats, StoredTensor
 
 
@@ -39,23 +39,11 @@ class CpuPacker:
         min_bits: int = 4,
         vocabulary: bool = False,
     ) -> _native.Matrix:
-        dtypes: set[str] = {part.dtype for part in parts}
-        packed_as, columns = self._format(dtypes, min_bits), parts[0].shape[1]
-        # With 8-bit activations, the head alone would make a third of all of int8's error.
-        if vocabulary and self._quantization == "int8" and columns % BLOCKS["q8_0"][0] == 0:
-            packed_as, dtypes = Format.coded, {d if _is_block(d) else "q8_0" for d in dtypes}
-        spec = _native.MatrixSpec(
-            sum(part.shape[0] for part in parts),
-            columns,
-            packed_as,
-            [DataType[dtype] for dtype in dtypes],
-            _native.Activation[activation or "none"],
-            gated,
-        )
+        spec = matrix_spec(parts, self._quantization, min_bits, vocabulary, activation, gated)
         matrix, first_row = _native.Matrix(self._cpu, self._arena, spec), 0
         for part in parts:
             for offset, data in part.slices():
-                matrix.fill(first_row + offset, data, DataType[part.dtype])
+                matrix.fill(first_row + offset, data, part.dtype)
             first_row += part.shape[0]
         if bias is not None:
             matrix.set_bias(bias)
@@ -72,14 +60,29 @@ class CpuPacker:
         gate_ups = [self.matrix(pair, activation=activation, gated=True) for pair in pairs]
         return CpuExperts(gate_ups, [self.matrix([down]) for down in downs])
 
-    def _format(self, dtypes: set[str], min_bits: int) -> Format:
-        """Unless quantization is asked for, one that holds all these types without loss."""
-        if self._quantization and min_bits <= 8:
-            return Format["int8" if min_bits == 8 else self._quantization]
-        if all(map(_is_block, dtypes)):
-            return Format.coded
-        return Format[min(dtypes)] if len(dtypes) == 1 else Format.f32
 
-
-def _is_block(dtype: str) -> bool:
-    return BLOCKS[dtype][0] > 1
+def matrix_spec(
+    parts: Sequence[StoredTensor],
+    quantization: str | None,
+    min_bits: int = 4,
+    vocabulary: bool = False,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> _native.MatrixSpec:
+    """Unless quantization is asked for, its format holds all the parts' types without loss."""
+    dtypes, columns = {part.dtype for part in parts}, parts[0].shape[1]
+    floats = {dtype for dtype in dtypes if FORMATS[dtype].is_float}
+    # With 8-bit activations, the head alone would make a third of all of int8's error.
+    if vocabulary and quantization == "int8" and columns % FORMATS["q8_0"].block_values == 0:
+        packed_as, dtypes = Format.coded, {"q8_0" if d in floats else d for d in dtypes}
+    elif quantization and min_bits <= 8:
+        packed_as = Format["int8" if min_bits == 8 else quantization]
+    elif not floats:
+        packed_as = Format.coded
+    else:
+        packed_as = Format[min(dtypes)] if len(dtypes) == 1 else Format.f32
+    rows, native_activation = (
+        sum(part.shape[0] for part in parts),
+        _native.Activation[activation or "none"],
+    )
+    return _native.MatrixSpec(rows, columns, packed_as, list(dtypes), native_activation, gated)

@@ -1,7 +1,10 @@
-"""A request's sampling settings, in the native sampler's terms."""
+"""The native sampler."""
+
+from collections.abc import Sequence
 
 from treadle.backends.cpu import _native
-from treadle.messages import TokenizedRequest
+from treadle.backends.execution import Draw
+from treadle.messages import TokenizedRequest, TokenLogprob
 
 _SMALLEST_PENALTY = 1e-30  # anything less would round to a zero divisor
 
@@ -25,3 +28,10 @@ def sampling_rules(request: TokenizedRequest) -> _native.SamplingRules:
         rules.top_logprobs = request.logprobs.top
         rules.requested_logprobs = request.logprobs.token_ids
     return rules
+
+
+def sample(cpu: _native.Cpu, logits: _native.Buffer, draws: Sequence[Draw]) -> list[TokenLogprob]:
+    return [
+        TokenLogprob(drawn.token_id, drawn.logprob, drawn.top, drawn.requested)
+        for drawn in _native.sample(cpu, logits, draws)
+    ]

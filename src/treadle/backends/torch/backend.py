@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.collectives import Collectives
-from treadle.backends.execution import CHOOSE, Draw, Drawn, Pools, Span
+from treadle.backends.execution import Draw, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out, with_pending_tokens
@@ -20,7 +20,7 @@ from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.packer import TorchPacker
 from treadle.backends.torch.sampler import Sampler, TorchRules
 from treadle.errors import ConfigError
-from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
+from treadle.messages import LogprobOptions, Sampling, TokenizedRequest, TokenLogprob
 from treadle.units import MIB, format_bytes
 
 _GRAPH_BYTES = 256 * MIB  # kept free beside the caches
@@ -105,9 +105,9 @@ class TorchBackend:
         else:
             wanted_rows = wanted_rows or [0]  # so that no op meets an empty tensor
             numbers = self._device.upload(lay_out(spans, wanted_rows), np.int32)
-            batch = Batch(numbers, [len(span[0]) for span in spans], len(wanted_rows))
+            batch = Batch(numbers, [len(span.token_ids) for span in spans], len(wanted_rows))
             run = partial(self._run_model, batch)
-        if any(span[0][0] < 0 for span in spans):
+        if any(span.token_ids[0] < 0 for span in spans):
             batch.token_ids.copy_(with_pending_tokens(batch.token_ids, self._chosen_before))
         self._batch, self._hidden = batch, run()
 
@@ -116,7 +116,7 @@ class TorchBackend:
         hidden = self._hidden[first : first + count]
         self._logits = self._model.logits(self._ops(self._batch), hidden)
 
-    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[Drawn]]:
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         tokens, wait = Sampler(self._device, draws, self._chosen_before).run(self._logits)
         self._chosen.append(tokens)
         return wait
@@ -142,7 +142,7 @@ class TorchBackend:
         """Take the pools last, once the largest step has shown what it needs beside them."""
         new_caches = partial(Caches, self._layers, dtype=self._dtype)
         self._caches = new_caches(Pools(0), self._device.name)
-        spare = self._device.spare_bytes(self._rehearse)
+        spare = self._device.spare_bytes(self._profile_run)
         needed = new_caches(self._pools, "meta").total_bytes + _GRAPH_BYTES
         if spare is not None and needed > spare:
             raise ConfigError(
@@ -151,7 +151,7 @@ class TorchBackend:
             )
         self._caches = new_caches(self._pools, self._device.name)
 
-    def _rehearse(self) -> None:
+    def _profile_run(self) -> None:
         """Run the largest batch and the costliest sampling, which compiles the kernels too."""
         length = min(self._context_length, self.forward_rows - 1)
         spans = [self._caches.padding(length)] * ((self.forward_rows - 1) // length)
@@ -168,7 +168,7 @@ class TorchBackend:
             sampling=sampling,
             logprobs=LogprobOptions(top=1),
         )
-        self.sample([(TorchRules(request), 2, CHOOSE, [0, 0], b"")] * self.logit_rows)()
+        self.sample([Draw(TorchRules(request), 2, history=[0, 0])] * self.logit_rows)()
 
     def _capture_graphs(self) -> None:
         if self._wants_graphs and not self._graphs:

@@ -59,22 +59,23 @@ class Batch:
 
 def lay_out(spans: Sequence[Span], wanted_rows: Sequence[int]) -> NDArray[np.int32]:
     """All but the page tables at the end lie at places that follow from the counts alone."""
-    token_ids, starts, pages, window_pages, slots = zip(*spans, strict=True)
-    lengths = np.array([len(ids) for ids in token_ids])
+    starts = np.array([span.start for span in spans])
+    lengths = np.array([len(span.token_ids) for span in spans])
     first_rows = lengths.cumsum() - lengths
     row_spans = np.arange(len(spans)).repeat(lengths)
     positions = np.arange(len(row_spans)) + (starts - first_rows)[row_spans]
     needed = (-(-(starts + lengths) // PAGE_SIZE)).tolist()
-    tables = [table[:count] for table, count in zip(pages + window_pages, needed * 2, strict=True)]
+    whole = [span.pages for span in spans] + [span.window_pages for span in spans]
+    tables = [table[:count] for table, count in zip(whole, needed * 2, strict=True)]
     offsets = np.cumsum([0, *map(len, tables)])
     fields = [
-        list(chain.from_iterable(token_ids)),
+        list(chain.from_iterable(span.token_ids for span in spans)),
         positions,
         row_spans,
         first_rows,
         lengths,
         starts,
-        slots,
+        [span.state_slot for span in spans],
         offsets[: len(spans)],
         offsets[len(spans) : -1],
         wanted_rows,

@@ -67,7 +67,7 @@ class Caches:
         """A span that touches no request's memory."""
         pools, count = self._pools, -(-tokens // PAGE_SIZE)
         pages, window_pages = [pools.pages] * count, [pools.window_pages] * count
-        return [0] * tokens, 0, pages, window_pages, pools.state_slots
+        return Span([0] * tokens, 0, pages, window_pages, pools.state_slots)
 
     def copy_state(self, source: int, target: int) -> None:
         for state in self.states.values():

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from treadle.backends.formats import FLOAT_TYPES
 from treadle.backends.interface import Activation, Floats, StoredTensor
 
-_STORED_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_STORED_TYPES = {name: getattr(torch, torch_name) for torch_name, name in FLOAT_TYPES.items()}
 
 
 @dataclass(frozen=True)

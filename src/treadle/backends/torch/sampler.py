@@ -8,10 +8,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from treadle.backends.execution import CHOOSE, Draw, Drawn
+from treadle.backends.execution import CHOOSE, Draw
 from treadle.backends.torch.batch import with_pending_tokens
 from treadle.backends.torch.device import Device
-from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
+from treadle.messages import LogprobOptions, Sampling, TokenizedRequest, TokenLogprob
 
 _FLOAT = torch.finfo(torch.float32)
 _SMALLEST_PENALTY = 1e-30  # anything less would round to a zero divisor
@@ -34,15 +34,15 @@ class Sampler:
     def __init__(self, device: Device, draws: Sequence[Draw], chosen_before: Tensor) -> None:
         self._device = device
         self._draws = draws
-        self._rules: list[TorchRules] = [draw[0] for draw in draws]
+        self._rules: list[TorchRules] = [draw.rules for draw in draws]
         self._chosen_before = chosen_before
 
-    def run(self, logits: Tensor) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+    def run(self, logits: Tensor) -> tuple[Tensor, Callable[[], list[TokenLogprob]]]:
         """Return the tokens on the device, and a function that waits for the whole results."""
         logits = logits.float()
         tokens = self._choose(logits)
-        if any(draw[2] != CHOOSE for draw in self._draws):
-            given = self._device.upload([draw[2] for draw in self._draws])
+        if any(draw.given_token != CHOOSE for draw in self._draws):
+            given = self._device.upload([draw.given_token for draw in self._draws])
             tokens = torch.where(given == CHOOSE, tokens, given)
         tokens = tokens.masked_fill(~logits.amax(1).isfinite(), -1)
         asked = {row: rules.logprobs for row, rules in enumerate(self._rules) if rules.logprobs}
@@ -56,12 +56,12 @@ class Sampler:
         if random := [row for row, rules in enumerate(self._rules) if rules.is_random]:
             rows = self._device.upload(random)
             samplings = [self._rules[row].sampling for row in random]
-            inverse_temperature = [_float32(1 / sampling.temperature) for sampling in samplings]
-            weights = (
-                scores[rows].sub_(best[rows, None]).mul_(self._column(inverse_temperature)).exp_()
-            )
+            inverse_temperatures = self._column([_float32(1 / s.temperature) for s in samplings])
+            weights = scores[rows].sub_(best[rows, None]).mul_(inverse_temperatures).exp_()
             self._filter(weights, samplings)
-            noise = [uniform(self._rules[row].sampling.seed, self._draws[row][1]) for row in random]
+            noise = [
+                uniform(self._rules[row].sampling.seed, self._draws[row].position) for row in random
+            ]
             totals = weights.cumsum(1, dtype=torch.float64)
             passed = totals > totals[:, -1:] * self._column(noise, np.float64)
             # A parallel sum can rise by rounding, even at a token of no weight.
@@ -72,16 +72,16 @@ class Sampler:
     def _adjusted(self, logits: Tensor) -> Tensor:
         """Penalties, then biases, then the grammar's mask, then the bar on stopping early."""
         penalized, masked, biases, barred = [], [], {}, {}
-        for row, (rules, position, given, history, mask) in enumerate(self._draws):
-            if given != CHOOSE:
+        for row, (draw, rules) in enumerate(zip(self._draws, self._rules, strict=True)):
+            if draw.given_token != CHOOSE:
                 continue
-            if history:
+            if draw.history:
                 penalized.append(row)
-            if mask:
+            if draw.mask:
                 masked.append(row)
             if rules.sampling.logit_bias:
                 biases[row] = rules.sampling.logit_bias
-            if position - rules.prompt_length < rules.sampling.min_new_tokens:
+            if draw.position - rules.prompt_length < rules.sampling.min_new_tokens:
                 barred[row] = rules.sampling.stop_token_ids
         if not (penalized or masked or biases or barred):
             return logits
@@ -103,7 +103,7 @@ class Sampler:
     def _penalize(self, scores: Tensor, penalized: list[int]) -> None:
         """Repetition counts the prompt too; the other two count the output alone."""
         upload, rules = self._device.upload, [self._rules[row] for row in penalized]
-        outputs = [self._draws[row][3][self._rules[row].prompt_length :] for row in penalized]
+        outputs = [self._draws[row].history[self._rules[row].prompt_length :] for row in penalized]
         parts = [np.array(output, int) for output in outputs] + [r.prompt_tokens for r in rules]
         owners = upload(np.repeat([*range(len(penalized))] * 2, [len(part) for part in parts]))
         tokens = with_pending_tokens(upload(np.concatenate(parts)), self._chosen_before)
@@ -125,7 +125,7 @@ class Sampler:
 
     def _forbid(self, scores: Tensor, masked: list[int]) -> None:
         width, rows = scores.shape[1], self._device.upload(masked)
-        masks = [np.frombuffer(self._draws[row][4], np.uint8, -(-width // 8)) for row in masked]
+        masks = [np.frombuffer(self._draws[row].mask, np.uint8, -(-width // 8)) for row in masked]
         shifts = torch.arange(8, dtype=torch.uint8, device=scores.device)
         bits = self._device.upload(masks, np.uint8)[:, :, None] >> shifts & 1
         scores[rows] = scores[rows].masked_fill_(bits.flatten(1)[:, :width] == 0, -torch.inf)
@@ -210,8 +210,10 @@ def _likeliest(logits: Tensor, count: int) -> Tensor:
     return ordered.mul_(width).sub_(torch.arange(width, device=logits.device)).topk(count)[1]
 
 
-def _assemble(asked: dict[int, LogprobOptions], tokens: list[int], *reports: Any) -> list[Drawn]:
-    drawn: list[Drawn] = [(token, 0.0, [], []) for token in tokens]
+def _assemble(
+    asked: dict[int, LogprobOptions], tokens: list[int], *reports: Any
+) -> list[TokenLogprob]:
+    drawn = [TokenLogprob(token, 0.0) for token in tokens]
     if asked:
         own, top_ids, top_values, requested = reports
         requested = iter(requested)
@@ -219,5 +221,5 @@ def _assemble(asked: dict[int, LogprobOptions], tokens: list[int], *reports: Any
             pairs = zip(top_ids[index][: options.top], top_values[index], strict=False)
             top = [pair for pair in pairs if pair[1] > -torch.inf]
             named = [(token, next(requested)) for token in options.token_ids]
-            drawn[row] = tokens[row], own[index], top, named
+            drawn[row] = TokenLogprob(tokens[row], own[index], top, named)
     return drawn

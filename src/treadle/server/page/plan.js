@@ -11,9 +11,10 @@ function rows(info) {
   const threads = info.threads === 1 ? "1 thread" : `${info.threads} threads`;
   const weights = `${size(memory.weight)}, ${info.quantization ?? "as stored"}`;
   const pool = tokens(info.max_total_tokens);
+  const others = info.max_window_tokens || info.max_state_slots ? " with the other pools" : "";
   return [
     ["Context", tokens(info.context_length)],
-    ["KV pool", isParallel ? `${pool} a replica` : `${pool}, ${size(memory.kvcache)}`],
+    ["KV pool", isParallel ? `${pool} a replica` : `${pool}, ${size(memory.kvcache)}${others}`],
     ["Window pool", tokens(info.max_window_tokens)],
     ["State slots", info.max_state_slots && number(info.max_state_slots)],
     ["Requests at once", number(info.max_running_requests)],

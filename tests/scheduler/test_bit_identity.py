@@ -16,7 +16,8 @@ NEW = 30
 _random = random.Random(0)
 # The bias keeps the output among a few tokens, so that it repeats itself enough to be drafted.
 FEW = [260, 282, 288]
-PROMPT = [_random.randrange(200, 9000) for _ in range(45)] + _random.choices(FEW, k=25)
+# Attention works in blocks of 128. This fills two, and the reply crosses into a third.
+PROMPT = [_random.randrange(200, 9000) for _ in range(220)] + _random.choices(FEW, k=25)
 BIAS = dict.fromkeys(FEW, 15.0)
 SAMPLINGS = {
     "greedy": {"logit_bias": BIAS},
@@ -97,7 +98,7 @@ def test_batched(model, make_rig):
     model.assert_same(rig.replies)
 
 
-@pytest.mark.parametrize("size", [1, 13])
+@pytest.mark.parametrize("size", [1, 13, 131])
 def test_chunked(model, make_rig, size):
     rig = make_rig(PAGES, Recording(model.runner), chunked_prefill_size=size)
     rig.run(*map(subject, SAMPLINGS))
@@ -107,16 +108,16 @@ def test_chunked(model, make_rig, size):
 
 def test_cached(model, make_rig):
     rig = make_rig(PAGES, Recording(model.runner))
-    rig.run(request("warm", PROMPT[:55] + FEW, 1))
-    rig.run(*(subject(key, prompt_start=60) for key in SAMPLINGS))
-    assert [rig[key].cached_tokens for key in SAMPLINGS] == [48, 48]
-    model.assert_same(rig.replies, prompt_start=60)
+    rig.run(request("warm", PROMPT[:150] + FEW, 1))
+    rig.run(*(subject(key, prompt_start=156) for key in SAMPLINGS))
+    assert [rig[key].cached_tokens for key in SAMPLINGS] == [144, 144]
+    model.assert_same(rig.replies, prompt_start=156)
 
 
 @pytest.mark.parametrize("victim", SAMPLINGS)
 def test_preempted(model, make_rig, victim):
     # Without the cache, what was decoded token by token is computed again as one prompt.
-    rig = make_rig(12, Recording(model.runner), disable_radix_cache=victim == "seeded")
+    rig = make_rig(34, Recording(model.runner), disable_radix_cache=victim == "seeded")
     rig.run(*(subject(key, cache_salt=key, priority=int(key != victim)) for key in SAMPLINGS))
     assert rig[victim].stats.retractions
     assert rig.computed(victim) > len(PROMPT) + NEW
@@ -145,7 +146,8 @@ def test_drafts_that_go_wrong_at_each_place(model, make_rig, monkeypatch):
     model.assert_same(rig.replies)
 
 
-def test_one_thread(model):
-    runner = model.load(threads=1)
-    assert (runner.describe()["threads"], model.runner.describe()["threads"]) == (1, 2)
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_another_number_of_threads(model, threads):
+    runner = model.load(threads=threads)
+    assert (runner.describe()["threads"], model.runner.describe()["threads"]) == (threads, 2)
     model.assert_same(run_alone(runner))

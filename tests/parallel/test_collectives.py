@@ -13,7 +13,7 @@ from treadle.models.shard import Shard
 from treadle.planner.ranks import position_of, stage_of
 from treadle.runner.batches import Layout
 from treadle.runner.parallel.collectives import CpuCollectives, GpuCollectives
-from treadle.runner.parallel.neighbours import Neighbours
+from treadle.runner.parallel.local_group import LocalGroup
 from treadle.runner.parallel.peers import Peers
 from treadle.runner.parallel.runner import ParallelRunner
 
@@ -42,11 +42,11 @@ def test_a_sum_has_the_same_bits_at_any_size_and_by_any_road(dtype, tmp_path_fac
     all_bound = threading.Barrier(3)
 
     def work(shard, peers, _):
-        neighbours = Neighbours(f"{folder}/r", peers.position, stage_of(shard))
+        local_group = LocalGroup(f"{folder}/r", peers.position, stage_of(shard))
         all_bound.wait()
-        neighbours.connect()
+        local_group.connect()
         sums = []
-        for road in (None, neighbours):
+        for road in (None, local_group):
             for rows in sizes:
                 sums.append(values(shard.tp_rank, 1000, 701, dtype)[:rows].clone())
                 CpuCollectives(peers, shard, dtype, road).all_reduce(sums[-1])

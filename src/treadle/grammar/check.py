@@ -1,4 +1,4 @@
-"""The short-lived process that translates and tries out one grammar: a job in, a verdict out.
+"""The short-lived process that translates and tries out one grammar: JSON in, JSON out.
 
 A grammar can overflow llguidance's stack, fill memory or take minutes, and only a process can be
 ended. This one has less stack and memory than the one for masks, so what passes here is safe there.
@@ -46,7 +46,7 @@ class _StandInTokenizer:
         return [self._first_byte + byte for byte in text]
 
 
-def judge(job: dict[str, Any]) -> dict[str, str]:
+def check(job: dict[str, Any]) -> dict[str, str]:
     """Return the grammar's `source`, or a `problem` and the `part` that has it."""
     stand_in = _StandInTokenizer(job["vocab_size"], job["added_tokens"])
     tokenizer = LLTokenizer(TokenizerWrapper(stand_in), slices=[])
@@ -56,16 +56,16 @@ def judge(job: dict[str, Any]) -> dict[str, str]:
         if job["kind"]:
             grammars = _translate(job["kind"], job["text"], job["added_tokens"])
             grammars[0]["name"] = "answer"
-            source = _tried_out(grammars, tokenizer)
+            source = _validated(grammars, tokenizer)
         if job["frame"]:
             part = "frame"
-            source = _tried_out([{"lark_grammar": job["frame"]}, *grammars], tokenizer)
+            source = _validated([{"lark_grammar": job["frame"]}, *grammars], tokenizer)
     except (ValueError, RecursionError) as error:
         return {"part": part, "problem": " ".join(str(error).split())[:400]}
     return {"source": source}
 
 
-def _tried_out(grammars: list[dict[str, Any]], tokenizer: LLTokenizer) -> str:
+def _validated(grammars: list[dict[str, Any]], tokenizer: LLTokenizer) -> str:
     source = json.dumps({"grammars": grammars})
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
@@ -116,7 +116,7 @@ def _with_json_options(schema: object) -> dict[str, Any]:
 
 def _report(job: dict[str, Any]) -> None:
     try:
-        json.dump(judge(job), sys.stdout)
+        json.dump(check(job), sys.stdout)
     except MemoryError:
         os.abort()  # as llguidance does
 

@@ -1,14 +1,19 @@
 """Each open request's place in its grammar, as the scheduler knows it."""
 
 import logging
+import subprocess
+import weakref
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import msgspec
+
+from treadle import ipc
 from treadle.errors import RequestError
-from treadle.grammar.link import Link
-from treadle.grammar.protocol import Advance, Compile, Forget, Order, Setup, State
+from treadle.grammar.protocol import Advance, Command, Compile, Release, Reply, Setup, State
 from treadle.messages import TokenizedRequest
 
 logger = logging.getLogger(__name__)
@@ -24,7 +29,8 @@ class Grammars:
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         self._setup = Setup(str(folder), vocab_size, list(eos_token_ids))
-        self._link: Link | None = None
+        self._channel: ipc.Channel | None = None
+        self._decoder = msgspec.msgpack.Decoder(Reply)
         self._serials = count()
         self._names: dict[str, str] = {}  # of the grammars in use, by source
         self._users: Counter[str] = Counter()  # by name
@@ -36,7 +42,7 @@ class Grammars:
         """Start compiling the grammar of a request that has one."""
         assert request.sampling.grammar
         self._receive(wait=False)  # so that a death before this request is not its own
-        if not self._link:
+        if not self._channel:
             self._start_process()
         source = request.sampling.grammar.source
         if source not in self._names:
@@ -55,11 +61,11 @@ class Grammars:
         if key not in self._requests:
             return
         source, name = self._requests.pop(key)
-        self._forget(key)
+        self._release(key)
         self._users[name] -= 1
         if not self._users[name]:
             del self._users[name]
-            self._forget(name)
+            self._release(name)
             if self._names.get(source) == name:
                 del self._names[source]
 
@@ -74,9 +80,9 @@ class Grammars:
             for key, token in tokens.items()
             if not self._state(key, with_mask=True).error
         ]
-        if self._link:
+        if self._channel:
             self._states |= {key: None for key, _, _ in moves}
-            self._link.send(Advance(moves))
+            self._send(Advance(moves))
 
     def is_finished(self, key: str) -> bool:
         """Whether the grammar allows nothing more."""
@@ -92,33 +98,43 @@ class Grammars:
         return state
 
     def _start_process(self) -> None:
-        try:
-            self._link = Link()
+        try:  # sending never blocks, so no step waits for a process that is busy
+            process, self._channel = ipc.spawn("treadle.grammar.process", blocking=False)
         except OSError as error:
             raise RequestError(f"the grammar process cannot start: {error}", status=503) from None
-        self._link.send(self._setup)
+        self._stop_process = weakref.finalize(self, _stop, process, self._channel)
+        self._send(self._setup)
 
-    def _forget(self, name: str) -> None:
+    def _release(self, name: str) -> None:
         if name in self._states:
             del self._states[name]
-            self._send(Forget(name))
+            self._send(Release(name))
 
-    def _send(self, order: Order) -> None:
-        if self._link:
-            self._link.send(order)
+    def _send(self, command: Command) -> None:
+        if self._channel:
+            self._channel.send(msgspec.msgpack.encode(command))
 
     def _receive(self, *, wait: bool) -> None:
-        if not self._link:
+        if not self._channel:
             return
+        states: Reply = {}
         try:
-            news = self._link.receive(wait=wait)
+            with suppress(TimeoutError):
+                while True:
+                    states |= self._decoder.decode(self._channel.receive(None if wait else 0))
+                    wait = False
         except ConnectionError:
-            self._link.close()
-            status, self._link = self._link.process.returncode, None
+            status, self._channel = self._stop_process(), None
             logger.error("The grammar process ended with status %d; its requests fail", status)
-            news = dict.fromkeys(self._states, _PROCESS_DIED)
+            states = dict.fromkeys(self._states, _PROCESS_DIED)
             self._names.clear()
-        self._states |= {name: state for name, state in news.items() if name in self._states}
+        self._states |= {name: state for name, state in states.items() if name in self._states}
+
+
+def _stop(process: subprocess.Popen[bytes], channel: ipc.Channel) -> int:
+    channel.close()
+    process.kill()
+    return process.wait()
 
 
 def _checked(state: State) -> State:

@@ -1,11 +1,8 @@
-"""The grammar process. Its standard input is the socket, and it ends when that is closed."""
+"""The grammar process. It ends when its channel to the scheduler does."""
 
 import os
-import socket
 import traceback
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import NoReturn
@@ -15,17 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from treadle.checkpoint.tokenizer_file import AddedToken, end_token_ids, read_tokenizer_file
 from treadle.errors import ModelError
-from treadle.grammar.protocol import (
-    LENGTH_BYTES,
-    Advance,
-    Answer,
-    Compile,
-    Forget,
-    Order,
-    Setup,
-    State,
-    frame,
-)
+from treadle.grammar.protocol import Advance, Command, Compile, Release, Reply, Setup, State
+from treadle.ipc import Channel, channel_to_parent
 from treadle.system import available_memory, limit_growth, prefer_as_oom_victim
 
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
@@ -39,8 +27,8 @@ class _TokenizerFile(msgspec.Struct):
 class _Matchers:
     """Requests with one grammar share its compiled form, which each copies at its first token."""
 
-    def __init__(self, setup: Setup, link: socket.socket) -> None:
-        self._link, self._sending = link, Lock()
+    def __init__(self, setup: Setup, channel: Channel) -> None:
+        self._channel = channel
         self._mask_bytes = 4 * -(-setup.vocab_size // 32)
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS)
         self._setup, self._loading = setup, Lock()
@@ -48,34 +36,36 @@ class _Matchers:
         self._compiled: dict[str, Future[LLMatcher | None]] = {}
         self._matchers: dict[str, LLMatcher] = {}
 
-    def obey(self, order: Order) -> None:
-        match order:
+    def handle(self, command: Command) -> None:
+        match command:
             case Compile():
-                self._compiled[order.name] = self._threads.submit(self._compile, order)
+                self._compiled[command.name] = self._threads.submit(self._compile, command)
             case Advance():
-                states = {key: self._advance(key, name, token) for key, name, token in order.moves}
+                states = {
+                    key: self._advance(key, name, token) for key, name, token in command.moves
+                }
                 self._send(states)
                 if going_on := [key for key, state in states.items() if state.awaits_mask]:
                     self._send({key: self._with_mask(self._matchers[key]) for key in going_on})
-            case Forget():
-                self._matchers.pop(order.name, None)
-                if compiled := self._compiled.pop(order.name, None):
+            case Release():
+                self._matchers.pop(command.name, None)
+                if compiled := self._compiled.pop(command.name, None):
                     compiled.cancel()
 
-    def _compile(self, order: Compile) -> LLMatcher | None:
+    def _compile(self, command: Compile) -> LLMatcher | None:
         matcher, limits = None, LLParserLimits(verbose_errors=False)
         try:
             with self._loading:
                 if not self._tokenizer:
                     self._tokenizer = _load_tokenizer(self._setup)
                     limit_growth(max(available_memory() // 2, _LEAST_GROWTH_BYTES))
-            matcher = LLMatcher(self._tokenizer, order.source, log_level=0, limits=limits)
+            matcher = LLMatcher(self._tokenizer, command.source, log_level=0, limits=limits)
             state = self._with_mask(matcher)
         except (ModelError, ValueError) as error:
             state = State(error=f"grammars cannot use this model's tokenizer: {error}", status=500)
         except BaseException:  # a Rust panic is no Exception, and nobody else would see it
             _exit_on_failure()
-        self._send({order.name: state})
+        self._send({command.name: state})
         return matcher
 
     def _advance(self, key: str, name: str, token_id: int) -> State:
@@ -92,9 +82,8 @@ class _Matchers:
         mask = matcher.compute_bitmask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
         return State(mask, error=_error_of(matcher), only_mask_failed=matcher.is_error())
 
-    def _send(self, answer: Answer) -> None:
-        with self._sending, suppress(ConnectionError):  # the next read finds the socket closed
-            self._link.sendall(frame(answer))
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(msgspec.msgpack.encode(reply))
 
 
 def _load_tokenizer(setup: Setup) -> LLTokenizer:
@@ -119,23 +108,15 @@ def _exit_on_failure() -> NoReturn:
     os._exit(1)
 
 
-def _read_orders(link: socket.socket) -> Iterator[Order]:
-    decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-    with link.makefile("rb") as file, suppress(ConnectionError):
-        while length := int.from_bytes(file.read(LENGTH_BYTES)):
-            if len(data := file.read(length)) == length:
-                yield decoder.decode(data)
-
-
 def main() -> None:
     prefer_as_oom_victim()
-    link = socket.socket(fileno=0)
-    orders = _read_orders(link)
+    channel = channel_to_parent()
+    commands = map(msgspec.msgpack.Decoder(Command).decode, channel)
     try:
-        if isinstance(setup := next(orders, None), Setup):
-            matchers = _Matchers(setup, link)
-            for order in orders:
-                matchers.obey(order)
+        if isinstance(setup := next(commands, None), Setup):
+            matchers = _Matchers(setup, channel)
+            for command in commands:
+                matchers.handle(command)
     except BaseException:
         _exit_on_failure()
     os._exit(0)  # without waiting for the threads

@@ -1,14 +1,12 @@
-"""What the scheduler and its grammar process say to each other, in frames on a socket pair."""
+"""What the scheduler and its grammar process say to each other, in msgpack."""
 
 import msgspec
 
 from treadle.messages import Message
 
-LENGTH_BYTES = 4
-
 
 class Setup(Message):
-    """The first order."""
+    """The first command."""
 
     folder: str
     vocab_size: int
@@ -28,12 +26,12 @@ class Advance(Message):
     moves: list[tuple[str, str, int]]  # a request's key, its grammar's name and its token
 
 
-class Forget(Message):
+class Release(Message):
     name: str  # of a grammar, or a request's key
 
 
 class State(msgspec.Struct, array_like=True):
-    """A place in a grammar. An answer holds some of these, by name."""
+    """A place in a grammar. A reply holds some of these, by name."""
 
     mask: bytes = b""  # empty while it is being computed
     is_finished: bool = False
@@ -46,10 +44,5 @@ class State(msgspec.Struct, array_like=True):
         return not (self.mask or self.is_finished or self.error)
 
 
-Order = Setup | Compile | Advance | Forget
-Answer = dict[str, State]
-
-
-def frame(message: Order | Answer) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return len(data).to_bytes(LENGTH_BYTES) + data
+Command = Setup | Compile | Advance | Release
+Reply = dict[str, State]

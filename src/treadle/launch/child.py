@@ -17,20 +17,19 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from treadle.errors import TreadleError
-from treadle.launch.pipes import PipeWriter, failure_report, read_frames
+from treadle.ipc import Channel, channel_to_parent
+from treadle.launch.pipes import PipeWriter, failure_report
 
 
-class Launcher:
-    """A child's view of the process that started it."""
+class ParentProcess:
+    """The launcher, as a child sees it."""
 
-    def __init__(self, pid: int, down: int, up: int, folder: str) -> None:
-        self.pipe_writer = PipeWriter(up)
+    def __init__(self, pid: int, channel: Channel, folder: str) -> None:
+        self.pipe_writer = PipeWriter(channel)
         self._pid = pid
         self._folder = folder
-        self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        for fd in (down, up):
-            os.set_inheritable(fd, False)
-        threading.Thread(target=self._read, args=(down,), daemon=True).start()
+        self._frames: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=(channel,), daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def receive(self) -> Any:
@@ -45,13 +44,13 @@ class Launcher:
                 stream.flush()
         os._exit(status)
 
-    def _read(self, down: int) -> None:
-        for frame in read_frames(down):
+    def _read(self, channel: Channel) -> None:
+        for frame in channel:
             self._frames.put(frame)
-        self._watch(interval=0.01)  # a dying process closes its pipes a moment before it is gone
+        self._watch(interval=0.01)  # a dying process closes its socket a moment before it is gone
 
     def _watch(self, interval: float = 1.0) -> None:
-        # The pipe alone would miss it: a fork of the launcher can hold the other end open.
+        # The channel alone would miss it: a fork of the launcher can hold the other end open.
         while os.getppid() == self._pid:
             time.sleep(interval)
         self.exit(1)
@@ -61,17 +60,17 @@ def main() -> None:
     # A service manager signals every process at once, but the launcher decides who stops when.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    _name, pid, down, up, folder = sys.argv[1:]
-    launcher = Launcher(int(pid), int(down), int(up), folder)
+    _name, pid, folder = sys.argv[1:4]
+    parent = ParentProcess(int(pid), channel_to_parent(), folder)
     gc.set_threshold(50_000)  # imports make much that lives and little garbage
     try:
-        launcher.receive()(launcher)
+        parent.receive()(parent)
     except BaseException as error:
         if not isinstance(error, TreadleError):
             traceback.print_exc()
-        launcher.pipe_writer.send(failure_report(error))
-        launcher.exit(1)
-    launcher.exit(0)
+        parent.pipe_writer.send(failure_report(error))
+        parent.exit(1)
+    parent.exit(0)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from treadle.chat.templates import TemplateManager
     from treadle.frontend.detokenizer_manager import DetokenizerManager
     from treadle.frontend.tokenizer_manager import TokenizerManager
-    from treadle.launch.child import Launcher
+    from treadle.launch.child import ParentProcess
     from treadle.scheduler.scheduler import Scheduler
 
 InitTokenizerManager = Callable[[ServerArgs, PortArgs], "tuple[TokenizerManager, TemplateManager]"]
@@ -78,24 +78,24 @@ def scheduler_main(
     server_args: ServerArgs,
     port_args: PortArgs,
     ranks: Ranks,
-    launcher: Launcher,
+    parent: ParentProcess,
 ) -> None:
     configure_logging(server_args.log_level, rank_label(server_args, ranks))
     peers = local_ranks(server_args)
     if len(peers) > 1 and server_args.device == "cpu" and hasattr(os, "sched_setaffinity"):
         # Before any thread starts or weight loads, so that the memory is local too.
         os.sched_setaffinity(0, numa_share(peers.index(ranks), len(peers)))
-    hook(server_args, port_args, ranks, launcher.pipe_writer)
+    hook(server_args, port_args, ranks, parent.pipe_writer)
 
 
-def router_main(server_args: ServerArgs, port_args: PortArgs, _launcher: Launcher) -> None:
+def router_main(server_args: ServerArgs, port_args: PortArgs, _parent: ParentProcess) -> None:
     from treadle.scheduler.router import Router
 
     Router(server_args, port_args).event_loop()
 
 
 def detokenizer_main(
-    hook: RunDetokenizerProcess, server_args: ServerArgs, port_args: PortArgs, launcher: Launcher
+    hook: RunDetokenizerProcess, server_args: ServerArgs, port_args: PortArgs, parent: ParentProcess
 ) -> None:
     configure_logging(server_args.log_level)
     hook(server_args, port_args)

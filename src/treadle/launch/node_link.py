@@ -1,16 +1,16 @@
-"""The TCP connection between the launcher of node 0 and that of another node: lines of JSON."""
+"""The TCP connection between the launcher of node 0 and that of another node. It carries JSON."""
 
 import socket
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from treadle.ipc import Channel
 from treadle.messages import Message
 from treadle.planner.plan import Plan
 
 SECONDS_OF_SILENCE = 8  # after which the link counts as cut
-_LONGEST_LINE = 2**20
+_MAX_MESSAGE_BYTES = 2**20
 
 
 class Hello(Message):
@@ -40,8 +40,8 @@ class NodeLink:
     def __init__(self, connection: socket.socket) -> None:
         self.own_host: str = connection.getsockname()[0]
         self.peer_host: str = connection.getpeername()[0]
-        self._socket = connection
-        self._lines = connection.makefile("rb")
+        self._channel = Channel(connection, max_bytes=_MAX_MESSAGE_BYTES)
+        self.close = self._channel.close
         # The kernels exchange the heartbeats, so a busy process cannot be taken for a dead one.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (
@@ -54,22 +54,13 @@ class NodeLink:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, message: NodeMessage) -> None:
-        """A broken link is noticed by `receive`, not here."""
-        with suppress(OSError):
-            self._socket.sendall(msgspec.json.encode(message) + b"\n")
+        self._channel.send(msgspec.json.encode(message))
 
     def receive(self, timeout: float | None = None) -> NodeMessage | None:
         """The next message, or None if the peer is gone, late or not a node."""
         try:
-            self._socket.settimeout(timeout)
-            line = self._lines.readline(_LONGEST_LINE)
-            message: NodeMessage = msgspec.json.decode(line, type=NodeMessage)
+            frame = self._channel.receive(timeout)
+            message: NodeMessage = msgspec.json.decode(frame, type=NodeMessage)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         return message
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that reads
-        self._lines.close()
-        self._socket.close()

@@ -41,8 +41,8 @@ class Nodes:
         self._ready: list[Future[Report]] = []
         self._deadline = time.monotonic() + args.dist_timeout
         links, failure = self._links, supervisor.failure
-        failure.add_done_callback(lambda _: _part(links, failure))
-        supervisor.on_close(lambda: _part(links, failure))
+        failure.add_done_callback(lambda _: _close_links(links, failure))
+        supervisor.on_close(lambda: _close_links(links, failure))
 
     @property
     def own_host(self) -> str:
@@ -158,7 +158,7 @@ class Nodes:
         return ready
 
 
-def _part(links: dict[int, NodeLink], failure: Future[TreadleError]) -> None:
+def _close_links(links: dict[int, NodeLink], failure: Future[TreadleError]) -> None:
     error = failure.result() if failure.done() else None
     for link in list(links.values()):
         link.send(Goodbye(str(error), isinstance(error, ConfigError)) if error else Goodbye())

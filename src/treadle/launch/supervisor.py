@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import weakref
 from collections import deque
@@ -16,8 +14,9 @@ from typing import Any, Self
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from treadle import ipc
 from treadle.errors import ConfigError, EngineError, TreadleError
-from treadle.launch.pipes import PipeWriter, error_from_report, read_frames
+from treadle.launch.pipes import error_from_report
 
 Report = dict[str, Any]
 
@@ -27,25 +26,14 @@ class Child:
 
     def __init__(self, name: str, folder: Path, on_exit: Callable[[TreadleError], None]) -> None:
         self.name = name
-        child_reads, we_write = os.pipe()
-        we_read, child_writes = os.pipe()
-        arguments = [name, os.getpid(), child_reads, child_writes, folder]
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "treadle.launch.child", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(child_reads, child_writes),
-                env=_child_environment(),
-                process_group=0,  # survives a kill of our group for long enough to clean up
-            )
-        finally:
-            os.close(child_reads)
-            os.close(child_writes)
-        self._writer = PipeWriter(we_write)
+        # In a group of its own, it survives a kill of ours for long enough to clean up.
+        self._process, self._channel = ipc.spawn(
+            "treadle.launch.child", name, os.getpid(), folder, process_group=0
+        )
         self._awaited: deque[Future[Report]] = deque()
         self._error: TreadleError | None = None
         self._on_exit = on_exit
-        self._reader = threading.Thread(target=self._read, args=(we_read,), daemon=True)
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -53,7 +41,7 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         try:
             frame = cloudpickle.dumps(message)
         except Exception as error:  # pickling fails with whatever the object raises
@@ -61,14 +49,16 @@ class Child:
                 f"a hook or an argument cannot be sent to the {self.name}: {error}. "
                 "Create locks, files and connections in __init__, not in a global"
             ) from error
-        self._writer.send_bytes(frame)
+        self._channel.send(frame)
+
+    tell = send
 
     def ask(self, message: object) -> Future[Report]:
         """Send a message. The future gets the child's next report, if there ever is one."""
         report: Future[Report] = Future()
         report.set_running_or_notify_cancel()  # so that nobody can cancel it under the reader
         self._awaited.append(report)
-        self.tell(message)
+        self.send(message)
         return report
 
     def kill(self) -> None:
@@ -76,10 +66,10 @@ class Child:
 
     def join(self) -> None:
         self._process.wait()
-        self._writer.close()
+        self._channel.close()
 
-    def _read(self, fd: int) -> None:
-        for frame in read_frames(fd):
+    def _read(self) -> None:
+        for frame in self._channel:
             report = json.loads(frame)
             if report.get("status") == "failed":
                 self._error = error_from_report(self.name, report)
@@ -88,7 +78,7 @@ class Child:
 
     def _watch(self) -> None:
         status = self._process.wait()
-        self._reader.join(timeout=0.5)  # its last words, unless a fork of it holds the pipe
+        self._reader.join(timeout=0.5)  # its last words, unless a fork of it holds the socket
         self._on_exit(self._error or EngineError(f"the {self.name} {_describe_exit(status)}"))
 
 
@@ -113,7 +103,7 @@ class Supervisor:
         self._closers.append(closer)
 
     def spawn(self, name: str) -> Child:
-        """Start a child. The first thing it is told is a function to call with its `Launcher`."""
+        """Start a child. Its first message is a function to call with its `ParentProcess`."""
         child = Child(name, self._folders[0], self.fail)
         self._children.append(child)
         return child
@@ -157,12 +147,6 @@ def _stop(
         child.join()
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _child_environment() -> dict[str, str]:
-    # The child imports what the caller can. numpy's thread pool would only cost start-up time.
-    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 def _describe_exit(status: int) -> str:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from treadle.models.shard import Shard
 from treadle.planner.ranks import stage_of
-from treadle.runner.parallel.neighbours import MOST_BYTES, Neighbours
+from treadle.runner.parallel.local_group import MAX_BYTES, LocalGroup
 from treadle.runner.parallel.peers import Peers
 
-_MOST_VALUES_IN_ONE_ROUND = 65_536  # beyond this, bytes cost more than a second round trip
-_MOST_UNFINISHED_SENDS = 8
+_MAX_VALUES_IN_ONE_ROUND = 65_536  # beyond this, bytes cost more than a second round trip
+_MAX_PENDING_SENDS = 8
 
 
 class CpuCollectives:
@@ -23,18 +23,18 @@ class CpuCollectives:
     """
 
     def __init__(
-        self, peers: Peers, shard: Shard, dtype: torch.dtype, neighbours: Neighbours | None = None
+        self, peers: Peers, shard: Shard, dtype: torch.dtype, local_group: LocalGroup | None = None
     ) -> None:
-        self._peers, self._dtype, self._neighbours = peers, dtype, neighbours
+        self._peers, self._dtype, self._local_group = peers, dtype, local_group
         self._own, self._stage = peers.position, stage_of(shard)
         self._others = [peer for peer in self._stage if peer != self._own]
 
     def all_reduce(self, x: Tensor) -> None:
         if not self._others or not x.numel():
             return
-        if self._neighbours and x.nbytes <= MOST_BYTES:
-            self._add_up(x, self._neighbours.swap(x))
-        elif len(self._others) == 1 or x.numel() <= _MOST_VALUES_IN_ONE_ROUND:
+        if self._local_group and x.nbytes <= MAX_BYTES:
+            self._add_up(x, self._local_group.all_gather(x))
+        elif len(self._others) == 1 or x.numel() <= _MAX_VALUES_IN_ONE_ROUND:
             self._sum_into(x, dict.fromkeys(self._others, x))
         else:  # each rank adds up one part, and hands it round
             parts = dict(zip(self._stage, x.view(-1).tensor_split(len(self._stage)), strict=True))
@@ -52,7 +52,7 @@ class CpuCollectives:
 
     def send(self, x: Tensor) -> None:
         copy = x.clone(memory_format=torch.contiguous_format)
-        self._peers.post(copy, self._own - len(self._stage))
+        self._peers.isend(copy, self._own - len(self._stage))
 
     def receive(self, rows: int, width: int) -> Tensor:
         x = torch.empty(rows, width, dtype=self._dtype)
@@ -100,7 +100,7 @@ class GpuCollectives:
     def send(self, x: Tensor) -> None:
         copy = x.clone(memory_format=torch.contiguous_format)
         self._sends.append(self._pipeline.send([copy], self._shard.pp_rank + 1, 0))
-        if len(self._sends) > _MOST_UNFINISHED_SENDS:
+        if len(self._sends) > _MAX_PENDING_SENDS:
             self._sends.popleft().wait()
 
     def receive(self, rows: int, width: int) -> Tensor:

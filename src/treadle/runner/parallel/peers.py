@@ -55,17 +55,17 @@ class Peers:
             options._devices = [passing_thread.submit(_gloo_device, host).result()]
         options._threads, options._timeout = 1, timeout
         self._group = gloo(store, position, size, options)
-        self._unfinished: defaultdict[tuple[int, int], deque[Work]] = defaultdict(deque)
+        self._pending: defaultdict[tuple[int, int], deque[Work]] = defaultdict(deque)
         # More than the steps in flight can need, so that only a long step ever waits for room.
-        self._most_unfinished = 4 * size + 4
+        self._max_pending = 4 * size + 4
 
-    def post(self, tensor: torch.Tensor, peer: int, tag: int = _TENSORS) -> None:
+    def isend(self, tensor: torch.Tensor, peer: int, tag: int = _TENSORS) -> None:
         """Start to send a tensor that will not change any more."""
-        unfinished = self._unfinished[peer, tag]
-        with naming_a_lost_peer():
-            unfinished.append(self._group.send([tensor], peer, tag))
-            if len(unfinished) > self._most_unfinished:
-                unfinished.popleft().wait(_FOR_EVER)
+        pending = self._pending[peer, tag]
+        with peer_errors():
+            pending.append(self._group.send([tensor], peer, tag))
+            if len(pending) > self._max_pending:
+                pending.popleft().wait(_FOR_EVER)
 
     def exchange(
         self,
@@ -75,7 +75,7 @@ class Peers:
     ) -> None:
         """Send and fill these contiguous tensors, by peer, and wait for all of it."""
         group = self._group
-        with naming_a_lost_peer():
+        with peer_errors():
             works = [group.recv([tensor], peer, tag) for peer, tensor in incoming.items()]
             works += [group.send([tensor], peer, tag) for peer, tensor in outgoing.items()]
             for work in works:
@@ -85,8 +85,8 @@ class Peers:
         length = torch.tensor([len(data)])
         body = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         for peer in peers:
-            self.post(length, peer, _MESSAGES)
-            self.post(body, peer, _MESSAGES)
+            self.isend(length, peer, _MESSAGES)
+            self.isend(body, peer, _MESSAGES)
 
     def receive_message(self, peer: int) -> bytearray:
         length = torch.empty(1, dtype=torch.int64)
@@ -97,7 +97,7 @@ class Peers:
 
 
 @contextmanager
-def naming_a_lost_peer() -> Iterator[None]:
+def peer_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:

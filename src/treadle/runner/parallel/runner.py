@@ -35,7 +35,7 @@ class _Vote(Message):
     failure: str | None = None
 
 
-_Order = _Step | _Idle | _Update
+_Command = _Step | _Idle | _Update
 
 
 class ParallelRunner:
@@ -70,20 +70,20 @@ class ParallelRunner:
         if request.key in self._open:
             self._open.remove(request.key)
             if not self._open:
-                self._tell(_Idle())
+                self._broadcast(_Idle())
 
     def submit(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
         self._open.update(chunk.request.key for chunk in chunks)
         layout = self._local.lay_out(chunks)
-        self._tell(_Step(layout))
+        self._broadcast(_Step(layout))
         return lambda: self._local.start(chunks, layout)()
 
     def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
-        self._tell(_Update(model_path))
+        self._broadcast(_Update(model_path))
         update_together(self._local, model_path, partial(self._count_votes, confirm))
 
     def follow(self, on_idle: Callable[[], None]) -> NoReturn:
-        decoder: msgspec.msgpack.Decoder[_Order] = msgspec.msgpack.Decoder(_Order)
+        decoder: msgspec.msgpack.Decoder[_Command] = msgspec.msgpack.Decoder(_Command)
         while True:
             match decoder.decode(self._peers.receive_message(_LEADER)):
                 case _Step(layout):
@@ -96,23 +96,23 @@ class ParallelRunner:
                     except ModelError:
                         continue  # the leader has heard, and tells the caller
 
-    def _tell(self, message: Message) -> None:
+    def _broadcast(self, message: Message) -> None:
         self._peers.send_message(msgspec.msgpack.encode(message), self._followers)
 
-    def _hear_vote(self, peer: int) -> str | None:
+    def _receive_vote(self, peer: int) -> str | None:
         return msgspec.msgpack.decode(self._peers.receive_message(peer), type=_Vote).failure
 
     def _vote(self, failure: str | None) -> str | None:
         self._peers.send_message(msgspec.msgpack.encode(_Vote(failure)), range(_LEADER + 1))
-        return self._hear_vote(_LEADER)
+        return self._receive_vote(_LEADER)
 
     def _count_votes(self, confirm: Callable[[], None] | None, failure: str | None) -> str | None:
-        for vote in [self._hear_vote(peer) for peer in self._followers]:
+        for vote in [self._receive_vote(peer) for peer in self._followers]:
             failure = failure or vote
         if confirm and not failure:
             try:
                 confirm()
             except ModelError as error:
                 failure = str(error)
-        self._tell(_Vote(failure))
+        self._broadcast(_Vote(failure))
         return failure

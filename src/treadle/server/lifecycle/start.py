@@ -57,7 +57,7 @@ def launch_server(
 
             for number, child in enumerate(children, 1):
                 own_ports = for_worker(port_args, number)
-                child.tell(partial(run_worker, init_tokenizer_manager_func, planned, own_ports))
+                child.send(partial(run_worker, init_tokenizer_manager_func, planned, own_ports))
             import_transports(planned)
 
         launched = launch_subprocesses(

@@ -23,7 +23,7 @@ from treadle.server.service import Service, Transport
 from treadle.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
-    from treadle.launch.child import Launcher
+    from treadle.launch.child import ParentProcess
 
 _SECONDS_TO_SEND_ERRORS = 1.0
 
@@ -87,26 +87,26 @@ def run_worker(
     init_tokenizer_manager_func: InitTokenizerManager,
     server_args: ServerArgs,
     port_args: PortArgs,
-    launcher: Launcher,
+    parent: ParentProcess,
 ) -> None:
     """The life of every worker but the first."""
     configure_logging(server_args.log_level)
     import_transports(server_args)
     managers = init_tokenizer_manager_func(server_args, port_args)
-    uvloop.run(_obey(Worker(*managers), launcher))
+    uvloop.run(_serve_calls(Worker(*managers), parent))
 
 
-async def _obey(worker: Worker, launcher: Launcher) -> None:
+async def _serve_calls(worker: Worker, parent: ParentProcess) -> None:
     """Answer each command once: when it is done, or when the next one cuts it short."""
-    command = in_daemon_thread(launcher.receive)
+    command = in_daemon_thread(parent.receive)
     while True:
         method, arguments = await command
-        command = in_daemon_thread(launcher.receive)
+        command = in_daemon_thread(parent.receive)
         step = asyncio.create_task(getattr(worker, method)(*arguments))
         await asyncio.wait([step, command], return_when=asyncio.FIRST_COMPLETED)
         if not step.cancel():
             step.result()
-        launcher.pipe_writer.send({"status": "done"})
+        parent.pipe_writer.send({"status": "done"})
 
 
 def _transports(service: Service) -> list[Transport]:

@@ -14,8 +14,8 @@ import uvloop
 from tokenizers import Tokenizer
 
 from treadle.checkpoint.model_files import fetch_metadata
+from treadle.cli.http_client import Client
 from treadle.cli.measure import measure
-from treadle.cli.timed_http import Client
 from treadle.cli.workloads import PromptSource, Workload, corpus_text
 
 PEERS = Path(__file__).parent / "peers"

@@ -11,9 +11,8 @@ import uvloop
 from treadle.args.command_line import Parser, add_option, number
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli import interrupts
-from treadle.cli.address import client_key
+from treadle.cli.http_client import Client, client_key
 from treadle.cli.measure import measure
-from treadle.cli.timed_http import Client
 from treadle.cli.workloads import WARM_UP, WORKLOADS, PromptSource, Workload, corpus_text
 from treadle.errors import ConfigError, ModelError, TreadleError
 

@@ -6,9 +6,9 @@ import sys
 from treadle.args.command_line import Parser, add_option, read_flags
 from treadle.args.flags import flags_of
 from treadle.args.server_args import ServerArgs
-from treadle.cli.address import Address, client_key
 from treadle.cli.chat_remote import RemotePartner
 from treadle.cli.chat_session import Session
+from treadle.cli.http_client import Client, client_key
 from treadle.cli.shared_flags import (
     add_engine_flags,
     add_sampling_flags,
@@ -62,4 +62,5 @@ def _remote_partner(args: argparse.Namespace) -> RemotePartner:
             hint = "; --max-new-tokens limits a reply" if flag.field == "max_tokens" else ""
             raise ConfigError(f"{flag.name} is the server's to set, not for --url{hint}")
     key = client_key(given.get("api_key"))
-    return RemotePartner(Address.parse(args.url), key, given.get("model_path"))
+    client = Client(args.url, key, timeout=None)  # a request may wait long for its turn
+    return RemotePartner(client, given.get("model_path"))

@@ -2,28 +2,24 @@
 
 import json
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from contextlib import contextmanager, suppress
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 
 from treadle.chat.conversation import Message
-from treadle.cli.address import Address
 from treadle.cli.chat_session import Delta, Usage, as_text
+from treadle.cli.http_client import Client
 from treadle.errors import RequestError
 
-_SECONDS_TO_CONNECT = 10
 _STRANGE_REPLY = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class RemotePartner:
-    def __init__(self, address: Address, api_key: str | None, model: str | None) -> None:
-        self._address = address
-        self._headers = {"Content-Type": b"application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}".encode()
+    def __init__(self, client: Client, model: str | None) -> None:
+        self._client = client
         with self._call("/v1/models") as response:  # so a wrong address or key shows at once
             self._model = model or str(json.load(response)["data"][0]["id"])
-        self.description = f"{self._model} at {address.url}"
+        self.description = f"{self._model} at {client.url}"
 
     def reply(
         self, messages: list[Message], sampling: dict[str, Any]
@@ -46,27 +42,20 @@ class RemotePartner:
                     yield Usage(usage["prompt_tokens"], cached, usage["completion_tokens"], is_cut)
 
     @contextmanager
-    def _call(self, path: str, request: object = None) -> Iterator[HTTPResponse]:
+    def _call(self, path: str, request: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
         """Whatever goes wrong, also while the reply is read, becomes a `RequestError`."""
-        address = self._address
-        kind = HTTPSConnection if address.is_tls else HTTPConnection
-        connection = kind(address.host, address.port, timeout=_SECONDS_TO_CONNECT)
+        url = self._client.url
         try:
-            with closing(connection):
-                connection.connect()
-                connection.sock.settimeout(None)  # a request may wait long for its turn
-                method, body = ("POST", json.dumps(request)) if request else ("GET", None)
-                connection.request(method, address.root + path, body, self._headers)
-                with connection.getresponse() as response:
-                    if response.status != 200:
-                        raise _refusal(response)
-                    yield response
+            with self._client.open(path, request) as response:
+                if response.status != 200:
+                    raise _refusal(response)
+                yield response
         except RequestError:
             raise
         except OSError as error:
-            raise RequestError(f"cannot reach {address.url}: {error.strerror or error}") from None
+            raise RequestError(f"cannot reach {url}: {error.strerror or error}") from None
         except (HTTPException, *_STRANGE_REPLY):
-            raise RequestError(f"{address.url}{path} gave no whole OpenAI-style reply") from None
+            raise RequestError(f"{url}{path} gave no whole OpenAI-style reply") from None
 
 
 def _on_the_wire(message: Message) -> dict[str, str]:

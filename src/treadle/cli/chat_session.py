@@ -17,7 +17,7 @@ from treadle.errors import EngineError, RequestError
 from treadle.text.unicode import well_formed
 
 _HELP = "/clear starts afresh. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
-# A terminal would obey these: move the cursor, retitle the window, write to the clipboard.
+# A terminal would act on these: move the cursor, retitle the window, write to the clipboard.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from treadle.cli.timed_http import Client, Reply
+from treadle.cli.http_client import Client, Reply
 from treadle.cli.workloads import Prompt, PromptSource, Workload
 
 

@@ -32,6 +32,8 @@ class Fickle(treadle.Scheduler):
     def self_check_during_idle(self):
         super().self_check_during_idle()
         os.write(2, f"idle in {self.ranks}\n".encode())
+        if os.environ.get("FAILING_TP_RANK") == str(self.ranks.tp_rank):
+            raise treadle.EngineError("the subclass's check has failed")
 
 
 treadle.launch_server(

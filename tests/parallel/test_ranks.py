@@ -3,7 +3,9 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx2
 import pytest
 
 from tests.parallel.helpers import ENDLESS, PLUGGED, continued, logprobs, scored
@@ -28,6 +30,15 @@ def test_every_rank_runs_the_custom_scheduler_and_its_idle_check(server):
     before = [server.log().count(line) for line in lines]
     continued(server, PROMPT)
     wait_until(lambda: all(server.log().count(a) > n for a, n in zip(lines, before, strict=True)))
+
+
+def test_a_check_that_fails_in_a_rank_that_does_not_decide_stops_the_server(tiny_model):
+    flags, env = ("--tp", 2, "--skip-server-warmup"), {"FAILING_TP_RANK": "1"}
+    with serve(tiny_model, *flags, program=PLUGGED, env=env) as server:
+        with suppress(httpx2.TransportError):  # the reply races with the stop
+            server.post("/generate", generate_body())
+        assert server.wait_for_exit() == 1
+        assert "the scheduler TP1 failed: the subclass's check has failed" in server.log()
 
 
 def test_preemption_and_a_random_order_change_no_bit(server):

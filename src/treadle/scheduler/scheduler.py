@@ -60,6 +60,9 @@ class Scheduler:
         self.ranks = ranks
         self._runner = runner or _load_runner(server_args, port_args, ranks)
         self._limits = Limits.of(server_args, self._runner)
+        self._decides = position_of(shard_of(server_args, ranks)) == 0
+        if not self._decides:
+            return
         self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
         self._batcher = Batcher(self._limits, self._cache, self._queue)
@@ -72,9 +75,7 @@ class Scheduler:
         self._updates: deque[UpdateWeights] = deque()  # each waits for the started requests
         self._paused = False
         self._model_path = server_args.model_path
-        self._decides = position_of(shard_of(server_args, ranks)) == 0
-        if self._decides:
-            self._connect(port_args)
+        self._connect(port_args)
 
     def check_request(self, request: TokenizedRequest) -> None:
         """Raise `RequestError` to refuse a request, and the others of the same call with it."""
@@ -96,6 +97,8 @@ class Scheduler:
 
     def self_check_during_idle(self) -> None:
         """Called whenever no request is open. Raises if a page or a slot has been lost."""
+        if not self._decides:  # it keeps no requests or pages, so only a subclass has checks here
+            return
         requests, pools = len(self._batcher.running) + len(self._queue), self._cache.pool_counts()
         if requests or any(available != size for available, size in pools.values()):
             counts = ", ".join(f"{n} of its {size} {name}" for name, (n, size) in pools.items())

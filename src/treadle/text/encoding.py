@@ -1,4 +1,8 @@
-"""Text to token ids. The tokenizers library needs 80 bytes a character, so it gets pieces."""
+"""Text to token ids. A long text goes to the tokenizers library in pieces.
+
+Whole, the 4 million characters that `/tokenize` allows take it 0.6 GiB in English and 1.8 GiB in
+Japanese, against 50 and 250 MiB in pieces.
+"""
 
 import re
 from collections.abc import Iterator

@@ -3,7 +3,8 @@
 import json
 import socket
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException
 from typing import ClassVar
 
@@ -23,6 +24,7 @@ class HttpClient(Client):
         "bad": 12,
     }
     FAILURES = (OSError, HTTPException)
+    _link: HTTPConnection | None = None
 
     @classmethod
     def run_alone(cls, server: Server, count: int, seed: int) -> list[tuple[Case, Essence]]:
@@ -34,8 +36,21 @@ class HttpClient(Client):
             alone.append((case, essence(case, reply.content, is_stream=False)))
         return alone
 
-    def connect(self):
-        return closing(HTTPConnection("127.0.0.1", self._server.port, timeout=PATIENCE))
+    @contextmanager
+    def connect(self) -> Iterator[HTTPConnection]:
+        """Most requests use the connection of the one before. A closed link opens a new one."""
+        self._link = self._link or HTTPConnection("127.0.0.1", self._server.port, timeout=PATIENCE)
+        self.counts["connections reused"] += self._link.sock is not None
+        try:
+            yield self._link
+        except BaseException:
+            self._link.close()
+            raise
+
+    def run(self, deadline: float, pause: float) -> None:
+        super().run(deadline, pause)
+        if self._link:
+            self._link.close()
 
     def plain(self, link: HTTPConnection) -> None:
         self._check(self._admitted(link, stream=False).read(), is_stream=False)
@@ -44,6 +59,7 @@ class HttpClient(Client):
         self._check(self._admitted(link, stream=True).read(), is_stream=True)
 
     def slow(self, link: HTTPConnection) -> None:
+        link.close()
         link.sock = socket.socket()
         link.sock.settimeout(PATIENCE)
         link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -56,7 +72,7 @@ class HttpClient(Client):
 
     def drop(self, link: HTTPConnection) -> None:
         """Leave while the request is queued, in prefill or in decode."""
-        with closing(self._admitted(link, stream=True)) as reply:
+        with closing(link), closing(self._admitted(link, stream=True)) as reply:
             reply.read(self._rng.choice((0, 1, 2000)))
 
     def hang_up(self, link: HTTPConnection) -> None:
@@ -64,9 +80,11 @@ class HttpClient(Client):
         self._send(link, stream=False)
         self.counts["replies perhaps admitted"] += self._case.replies
         time.sleep(self._rng.uniform(0, 0.03))
+        link.close()
 
     def half(self, link: HTTPConnection) -> None:
         link.request("POST", self._case.path, b'{"stream":', {"content-length": "99"})
+        link.close()
 
     def bad(self, link: HTTPConnection) -> None:
         path, body = self._rng.choice(INVALID)

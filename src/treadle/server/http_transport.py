@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle import limits
 from treadle.server.app import create_app
@@ -22,7 +24,7 @@ class HttpTransport:
         self._port = port
         self._unsent: dict[tuple[asyncio.Transport, int], float] = {}  # so many bytes, since when
         config = uvicorn.Config(
-            create_app(service),
+            partial(_announce_close, create_app(service)),
             interface="asgi3",
             http="httptools",
             ws="none",
@@ -72,3 +74,24 @@ class HttpTransport:
                 self._unsent[state] = earlier.get(state, now)
                 if now - self._unsent[state] > limits.MAX_STALL_SECONDS:
                     connection.transport.abort()
+
+
+async def _announce_close(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Add `Connection: close` where uvicorn would lose the connection's next request.
+
+    It hangs up unannounced after an exception. And if a client still waits for `100 Continue`
+    when the reply comes, it takes what that client sends next for the body.
+    """
+    awaits_continue = any(name == b"expect" for name, _ in scope["headers"])
+
+    async def receive_body() -> Message:
+        nonlocal awaits_continue
+        awaits_continue = False
+        return await receive()
+
+    async def send_reply(message: Message) -> None:
+        if "status" in message and (awaits_continue or message["status"] == 500):
+            message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+        await send(message)
+
+    await app(scope, receive_body, send_reply)

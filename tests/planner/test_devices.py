@@ -51,6 +51,7 @@ def plan(model, **flags):
         ([A100], [], {"dtype": "float32"}, ("torch", "cuda", "float32")),
         ([A100], [], {"backend": "cpu"}, ("cpu", "cpu", "auto")),
         ([A100], [], {"device": "cpu"}, ("cpu", "cpu", "auto")),
+        ([A100], [], {"quantization": "int8"}, ("cpu", "cpu", "auto")),
         ([A100], ["torch"], {}, ("cpu", "cpu", "auto")),
         ([A100._replace(capability=7)], [], {}, ("cpu", "cpu", "auto")),
     ],
@@ -71,7 +72,8 @@ def test_the_choice(machine, model, gpus, missing, flags, expected):
         ([A100], ["triton"], {"device": "cuda"}, "needs Triton"),
         ([], [], {"device": "cuda"}, "shows no NVIDIA GPU"),
         ([A100], [], {"device": "cuda", "backend": "cpu"}, "needs --backend torch"),
-        ([A100], [], {"quantization": "int8"}, "--quantization works only with --backend cpu"),
+        ([A100], [], {"quantization": "int8", "device": "cuda"}, "only with --backend cpu"),
+        ([A100], [], {"quantization": "int8", "backend": "torch"}, "only with --backend cpu"),
         ([], [], {"dtype": "float16"}, "--dtype works only with --backend torch"),
         ([], [], {"disable_overlap_schedule": True}, "works only with --backend torch"),
         ([], [], {"backend": "torch", "mem_fraction_static": 0.5}, "only with --device cuda"),
@@ -101,6 +103,19 @@ def test_planning_for_another_machine_needs_no_pytorch(machine, model, tmp_path,
     machine(missing=["torch"])
     assert main(["plan", str(tmp_path), "--device=cuda", "--memory-gb=20", "--tp=2"]) == 0
     assert "available on each GPU" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "is_said"),
+    [([A100], [], True), ([A100], ["--backend=cpu"], False), ([], [], False)],
+)
+def test_quantization_says_when_it_passes_over_a_gpu(
+    machine, model, tmp_path, caplog, gpus, flags, is_said
+):
+    machine(*gpus)
+    assert main(["plan", str(tmp_path), "--quantization=int8", *flags]) == 0
+    notice = "using the CPU back end, not the GPU, as only it has --quantization int8"
+    assert caplog.messages == [notice] * is_said
 
 
 def test_the_probe_runs_with_this_pytorch():

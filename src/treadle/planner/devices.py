@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 from treadle.errors import ConfigError, install_hint
 from treadle.models.model_config import ModelConfig
 from treadle.units import GIB
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MEM_FRACTION = 0.88
 _DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
@@ -50,6 +53,9 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
     find_gpus.cache_clear()  # free memory may have changed since another engine was planned
     if args.backend == "cpu" and args.device == "cuda":
         raise ConfigError("--device cuda needs --backend torch: drop --backend cpu")
+    is_cpu_implied = bool(args.quantization) and not (args.backend or args.device)
+    if is_cpu_implied:
+        args.backend = "cpu"
     if args.device is None:
         args.device = "cuda" if args.backend != "cpu" and _has_usable_gpu(args) else "cpu"
     args.backend = args.backend or ("torch" if args.device == "cuda" else "cpu")
@@ -65,6 +71,11 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
     if args.backend == "torch" and args.dtype == "auto":
         half = "float16" if model.dtype == "float16" else "bfloat16"
         args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
+    if is_cpu_implied and _may_have_gpu():
+        logger.warning(
+            "using the CPU back end, not the GPU, as only it has --quantization %s",
+            args.quantization,
+        )
     return args
 
 

@@ -2,17 +2,16 @@
 
 import os
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
-from treadle.models.shard import Shard
 from treadle.planner.ranks import Ranks, local_ranks, position_of, shard_of, stage_of
 from treadle.runner.model_runner import ModelRunner
-from treadle.runner.parallel.collectives import CpuCollectives, GpuCollectives
+from treadle.runner.parallel.collectives import CpuCollectives
+from treadle.runner.parallel.nccl import join_over_nccl
 from treadle.runner.parallel.neighbours import Neighbours
 from treadle.runner.parallel.peers import Peers, open_store
 from treadle.runner.parallel.runner import ParallelRunner
@@ -34,24 +33,12 @@ def start_rank(args: ServerArgs, port_args: PortArgs, ranks: Ranks) -> ParallelR
     if args.backend == "cpu":
         torch.set_num_threads(1)  # the kernels have threads of their own
     dtype = torch.float32 if args.backend == "cpu" else getattr(torch, args.dtype)
-    collectives = (
-        _over_nccl(args, store, shard, dtype, torch.device("cuda", local_number))
-        if args.device == "cuda"
-        else CpuCollectives(peers, shard, dtype, neighbours)
-    )
-    local = ModelRunner.from_args(args, shard, collectives, local_number)
+    if args.device == "cuda":
+        if args.nnodes == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        torch.cuda.set_device(device := torch.device("cuda", local_number))
+        with join_over_nccl(store, shard, dtype, device, timeout) as collectives:
+            local = ModelRunner.from_args(args, shard, collectives, local_number)
+    else:
+        local = ModelRunner.from_args(args, shard, CpuCollectives(peers, shard, dtype, neighbours))
     return ParallelRunner(local, peers, args.pp_size)
-
-
-def _over_nccl(
-    args: ServerArgs, store: c10d.Store, shard: Shard, dtype: torch.dtype, device: torch.device
-) -> GpuCollectives:
-    if args.nnodes == 1:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    torch.cuda.set_device(device)
-    nccl: Any = c10d.ProcessGroupNCCL
-
-    def new_group(name: str, rank: int, size: int) -> Any:
-        return nccl(c10d.PrefixStore(name, store), rank, size, nccl.Options())
-
-    return GpuCollectives(new_group, shard, dtype, device)

@@ -1,13 +1,11 @@
-"""Runs the GPU tests, then measures throughput beside transformers' continuous batching.
+"""Measures throughput on a GPU beside transformers' continuous batching.
 
 The model has Qwen3-0.6B's shape and random weights, so no network is needed.
 """
 
 import argparse
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,10 +15,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import treadle
-from treadle.models.model_config import load_model_config
-from treadle.models.shard import Shard
 
-REPOSITORY = Path(__file__).resolve().parent.parent
 QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -38,6 +33,18 @@ QWEN3 = {
 }
 TINY = QWEN3 | {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "head_dim": 16}
 TINY |= {"num_hidden_layers": 2}
+QWEN3_5 = QWEN3 | {  # the 0.8B model
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+}
 TEMPERATURE = 0.6
 
 
@@ -62,13 +69,16 @@ def make_requests(count: int, lengths: list[int], vocabulary: int, seed: int) ->
     return [Request(chance.choices(range(vocabulary), k=length), new) for length, new in sizes]
 
 
-def least_bytes(folder: Path, requests: list[Request], dtype: str) -> int:
+def least_bytes(config: dict, requests: list[Request], dtype: str) -> int:
     """What any engine must read: the weights in each step, and every new token's past KV."""
-    config, value_bytes = load_model_config(folder), 4 if dtype == "float32" else 2
-    weights = sum(vars(Shard().parameters(config)).values())
-    kv_values = sum(cache.bytes_per_token // 2 for cache in config.layer_caches)
+    layers, width = config["num_hidden_layers"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * width, config["num_key_value_heads"] * width
+    rows = config["vocab_size"] + layers * (
+        2 * queries + 2 * keys + 3 * config["intermediate_size"]
+    )
+    weights = max(new for _, new in requests) * rows * config["hidden_size"]
     past = sum(sum(range(len(prompt) + 1, len(prompt) + new)) for prompt, new in requests)
-    return value_bytes * (max(new for _, new in requests) * weights + past * kv_values)
+    return (4 if dtype == "float32" else 2) * (weights + past * layers * 2 * keys)
 
 
 def run_treadle(
@@ -115,12 +125,6 @@ def run_transformers(
         return sum(len(reply.generated_tokens) for reply in replies if reply), seconds
 
 
-def run_tests(device: str, selection: str) -> int:
-    environment = os.environ | {"TREADLE_TEST_GPU": "1" if device == "cuda" else ""}
-    command = [sys.executable, "-m", "pytest", "-q", "tests/backends/torch", "-k", selection]
-    return subprocess.run(command, cwd=REPOSITORY, env=environment).returncode
-
-
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -128,8 +132,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--requests", type=int, default=256)
     add("--lengths", type=int, nargs=2, default=[100, 1024], help="least and most, in and out")
     add("--tiny", action="store_true", help="use a 2-layer model, to try this script")
-    add("--tests", default="", metavar="EXPRESSION", help="choose tests as pytest's -k does")
-    add("--skip-tests", action="store_true")
     args = parser.parse_args(argv)
     if args.requests < 1 or not 0 < args.lengths[0] <= args.lengths[1]:
         parser.error("--requests and --lengths must be above 0, with the least length first")
@@ -143,8 +145,6 @@ def main(argv: list[str] | None = None) -> int:
     if args.device == "cuda" and not torch.cuda.is_available():
         print("PyTorch sees no GPU; --device cpu --tiny tries this script", file=sys.stderr)
         return 2
-    if not args.skip_tests and (status := run_tests(args.device, args.tests)):
-        return status
     config, dtype = TINY if args.tiny else QWEN3, "bfloat16" if args.device == "cuda" else "float32"
     requests = make_requests(args.requests, args.lengths, config["vocab_size"], seed=0)
     warm_up = make_requests(min(args.requests, 8), args.lengths[:1] * 2, config["vocab_size"], 1)
@@ -153,7 +153,7 @@ def main(argv: list[str] | None = None) -> int:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
         write_tokenizer(folder, config["vocab_size"])
-        gigabytes = least_bytes(folder, requests, dtype) / 1e9
+        gigabytes = least_bytes(config, requests, dtype) / 1e9
         print(f"{'engine':14}{'tokens':>9}{'seconds':>10}{'tokens/s':>11}{'GB/s':>10}")
         for engine, run in (("treadle", run_treadle), ("transformers", run_transformers)):
             tokens, seconds = run(folder, args.device, dtype, warm_up, requests)

@@ -6,9 +6,7 @@ import signal
 
 import pytest
 
-from tests.servers import REAL_MODEL, serve
-
-# The suite is the same on any machine. Only benchmarks/gpu.py lets its tests see a GPU.
+# The suite is the same on any machine. It sees a GPU only with this variable; see docs/gpu.md.
 if not os.environ.get("TREADLE_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
@@ -34,16 +32,22 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
+    from tests.servers import REAL_MODEL
+
     return REAL_MODEL
 
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
+    from tests.servers import serve  # a GPU host may lack its HTTP client
+
     with serve(tiny_model, "--threads", 1) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def real_server(real_model):
+    from tests.servers import serve
+
     with serve(real_model) as server:
         yield server

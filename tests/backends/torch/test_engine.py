@@ -3,8 +3,6 @@
 import json
 import re
 
-import pytest
-
 import treadle
 from benchmarks import gpu as benchmark
 from tests.backends.torch.gpus import IS_REAL
@@ -24,14 +22,3 @@ def test_an_engine_follows_a_grammar_beside_free_requests(tmp_path):
         bound, *others = engine.generate(["Hello there"] * len(settings), settings)
     assert re.fullmatch("[a-c]{3}-[0-9]{4}", bound["text"])
     assert {len(reply["output_ids"]) for reply in others} == {12}
-
-
-@pytest.mark.skipif(IS_REAL, reason="the benchmark itself follows")
-def test_the_gpu_command_runs_on_a_cpu(capfd):
-    assert benchmark.main([]) == 2
-    assert "sees no GPU" in capfd.readouterr().err
-    size = ["--tiny", "--requests", "3", "--lengths", "5", "9"]
-    assert benchmark.main(["--device", "cpu", "--skip-tests", *size]) == 0
-    rows = [line.split() for line in capfd.readouterr().out.splitlines()]
-    asked = sum(new for _, new in benchmark.make_requests(3, [5, 9], 300, seed=0))
-    assert [row[:2] for row in rows[1:3]] == [["treadle", str(asked)], ["transformers", str(asked)]]

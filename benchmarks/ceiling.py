@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.engines import PEERS
+from treadle.backends.counting import CountingPacker
 from treadle.cli.workloads import Workload
 from treadle.models.model_config import ModelConfig
 from treadle.models.shard import Shard
+from treadle.planner.dry_run import DryRun
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,10 @@ class Machine:
     ) -> float:
         """Prompts are bound by arithmetic, and decoding by that or by reading the weights."""
         ops_per_second = 1e9 * (self.int8_gop_s if quantized else self.fp32_gflop_s)
-        counts = Shard().parameters(config)
+        counts = _Parameters()
+        DryRun(config).load(Shard(), counts)
         unused = _unused_expert_parameters(config)
-        layer_ops = 2 * (counts.dense + counts.sensitive - unused)
+        layer_ops = 2 * (counts.total_bytes - counts.in_tables - unused)
         head_ops = 2 * config.vocab_size * config.hidden_size
         attending = [layer for layer in config.layers if layer.cache.kind != "recurrent"]
         ops_per_position = sum(4 * layer.heads * layer.cache.head_dim for layer in attending)
@@ -46,12 +49,35 @@ class Machine:
         steps = workload.output_tokens - 1
         prompts = seconds_for(0, shared) + workload.requests * seconds_for(shared, own)
         # Only a prompt's last token needs the last layer's output projection and MLP.
-        spared_ops = 2 * (counts.dense - unused) / len(config.layers)
+        spared_ops = 2 * _after_attention(config)
         prompts -= (shared + workload.requests * (own - 1)) * spared_ops / ops_per_second
         arithmetic = seconds_for(shared + own, steps) + (steps + 1) * head_ops / ops_per_second
-        read_share = 1 - unused / (counts.dense + counts.sensitive + counts.embedding)
+        read_share = 1 - unused / counts.total_bytes
         reading = steps * weight_bytes * read_share / (1e9 * self.read_gb_s) / workload.streams
         return prompts + workload.requests * max(arithmetic, reading)
+
+
+class _Parameters(CountingPacker):
+    """Counts a byte for each weight of a matrix."""
+
+    def __init__(self) -> None:
+        self.total_bytes = self.in_tables = 0
+
+    def vector(self, values) -> None:
+        pass
+
+    def matrix(self, parts, bias=None, *, vocabulary=False, **_) -> None:
+        count = sum(part.shape[0] * part.shape[1] for part in parts)
+        self.total_bytes += count
+        self.in_tables += count * vocabulary
+
+
+def _after_attention(config: ModelConfig) -> int:
+    """The parameters that a token meets in the last layer's output projection and gated MLP."""
+    last = config.layers[-1]
+    chosen = config.raw.size("num_experts_per_tok") if last.experts else 0
+    widths = last.heads * last.cache.head_dim + 3 * (last.mlp_size + chosen * last.expert_size)
+    return widths * config.hidden_size
 
 
 def _unused_expert_parameters(config: ModelConfig) -> int:

@@ -53,13 +53,15 @@ def test_the_table_shows_the_state_slots_and_each_rank(tmp_path, capsys):
     assert "max_running_requests 3 the state slots, at 3 each" in lines
     assert "state slots 173.4 MiB 19.3 MiB each" in lines
     assert "node pp_rank tp_rank layers weights caches" in lines
-    assert "0 1 0 12 959.0 MiB 110.7 MiB" in lines
+    assert "0 1 0 12 959.6 MiB 110.7 MiB" in lines
 
 
-def test_a_model_that_cannot_be_served_is_planned_with_a_notice(tmp_path, capsys):
-    write_shape(tmp_path, architectures=["OtherForCausalLM"], model_type="other")
-    assert main(["plan", str(tmp_path), "--memory-gb", "64"]) == 0
-    assert "note: cannot be served: " in capsys.readouterr().out
+@pytest.mark.parametrize("changes", [{}, {"hidden_size": None}, {"num_key_value_heads": 5}])
+def test_an_unknown_architecture_is_the_first_error(tmp_path, capsys, changes):
+    write_shape(tmp_path, architectures=["OtherForCausalLM"], model_type="other", **changes)
+    assert main(["plan", str(tmp_path), "--memory-gb", "1", "--tp", "99"]) == 1
+    printed = capsys.readouterr()
+    assert not printed.out and "OtherForCausalLM is not supported; Treadle runs" in printed.err
 
 
 @pytest.mark.parametrize("command", [["plan"], ["serve", "--port", "0"], ["generate", "Hello"]])

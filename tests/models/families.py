@@ -10,7 +10,8 @@ import torch
 import transformers
 
 VOCABULARY = 203
-PROMPT = random.Random(0).choices(range(3, VOCABULARY - 10), k=70)
+LONG_PROMPT = random.Random(0).choices(range(3, VOCABULARY - 10), k=310)  # attention blocks are 128
+PROMPT = LONG_PROMPT[:70]
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 _BASE = {
@@ -20,7 +21,7 @@ _BASE = {
     "num_hidden_layers": 3,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
+    "max_position_embeddings": 320,
 }
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 38}
 _QWEN3_5 = _BASE | {
@@ -79,12 +80,13 @@ CONFIGS = {
     "gemma4_moe": _model("Gemma4ForCausalLM", "gemma4_text", **_GEMMA4, enable_moe_block=True)
     | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 38}
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "gemma4_unified": _model("Gemma4UnifiedForCausalLM", "gemma4_unified_text", **_GEMMA4),
+    "gemma4_unified": _model("Gemma4UnifiedForCausalLM", "gemma4_unified_text", **_GEMMA4)
+    | {"sliding_window": 150},
     "phi3": _model("Phi3ForCausalLM", "phi3", **_BASE, sliding_window=21, pad_token_id=0)
     | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64}
     | {"rope_scaling": {"type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 5, 9]}},
     "gpt2": _model("GPT2LMHeadModel", "gpt2", vocab_size=VOCABULARY, n_embd=72, n_head=6)
-    | {"n_layer": 3, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+    | {"n_layer": 3, "n_positions": 320, "scale_attn_by_inverse_layer_idx": True},
 }
 
 

@@ -1,10 +1,14 @@
 """Every architecture against transformers, through the runner."""
 
+import json
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 
-from tests.models.families import CONFIGS, PROMPT, VOCABULARY, reference_logprobs
-from tests.models.scoring import load, score
+from tests.models.families import CONFIGS, LONG_PROMPT, PROMPT, VOCABULARY, reference_logprobs
+from tests.models.scoring import check_no_bit_changes, load, score
 from treadle.checkpoint.model_files import fetch_weights
 
 ALL_IDS = range(VOCABULARY)
@@ -24,6 +28,19 @@ def test_logprobs_match_transformers(tiny_family, family, backend, tolerance):
 
 
 @each_family
+def test_logprobs_match_over_several_blocks_of_attention(tiny_family, tmp_path, family):
+    # Among so many tokens a router has near ties, which f16 keys tip, so all 5 experts are used.
+    config = re.sub(r'(_per_tok|top_k_experts)": 2', r'\1": 5', json.dumps(CONFIGS[family]))
+    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "model.safetensors").symlink_to(tiny_family(family)[0] / "model.safetensors")
+    expected = reference_logprobs(tmp_path, LONG_PROMPT)
+    steps = [101, 250, *range(251, 260), len(LONG_PROMPT)]  # single tokens over a block's edge
+    for backend, tolerance in (("cpu", 0.02), ("torch", 2e-4)):
+        found = score(load(tmp_path, backend=backend), LONG_PROMPT, ALL_IDS, steps)
+        assert np.abs(found - expected).max() < tolerance
+
+
+@each_family
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.02), ("int4", 0.4)])
 def test_quantized_logprobs_stay_close(tiny_family, family, quantization, most):
     folder, expected = tiny_family(family)
@@ -36,14 +53,7 @@ def test_quantized_logprobs_stay_close(tiny_family, family, quantization, most):
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_no_bit_depends_on_chunks_batch_or_threads(tiny_family, family, quantization):
     folder, _ = tiny_family(family)
-    runner = load(folder, quantization=quantization)
-    alone = score(runner, PROMPT, ALL_IDS, chunk_size=len(PROMPT))
-    others = [PROMPT[::-1], PROMPT[::3]]
-    assert np.array_equal(score(runner, PROMPT, ALL_IDS, chunk_size=1), alone)
-    assert np.array_equal(score(runner, PROMPT, ALL_IDS, chunk_size=13, others=others), alone)
-    assert np.array_equal(score(runner, PROMPT, ALL_IDS, first=66), alone[65:])
-    two_threads = load(folder, threads=2, quantization=quantization)
-    assert np.array_equal(score(two_threads, PROMPT, ALL_IDS), alone)
+    check_no_bit_changes(partial(load, folder, quantization=quantization))
 
 
 def test_longrope_follows_the_context_length_and_says_so(tiny_family, caplog):

@@ -13,11 +13,13 @@ import pytest
 import torch
 import transformers
 
+from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.dummy import DummyCheckpoint
 from treadle.models.model_config import load_model_config
-from treadle.models.registry import check_supported
+from treadle.models.registry import check_supported, family_for
 from treadle.models.shard import Shard
-from treadle.models.weights import Weights
+from treadle.models.weights import Weights, activation_of
+from treadle.planner.footprint import fullest
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())
 MODEL_TYPES = [
@@ -70,11 +72,15 @@ def test_a_published_checkpoint(tmp_path, name):
     known = published.get("tensors", {})
     # Experts are stacked in transformers' memory, but on disk only where the listing says so.
     asked = load_shapes(config, {n for n in shapes if not n.endswith("_proj")} | known.keys())
-    for tensor, shape in known.items():
-        assert asked[tensor] == (shape or asked[tensor])
-    total = sum(map(math.prod, asked.values()))
-    assert total == published.get("parameters", total)
-    assert sum(vars(Shard().parameters(config)).values()) == pytest.approx(total, rel=0.002)
+    assert known.keys() <= asked.keys()
+    listed = {tensor: shape for tensor, shape in known.items() if shape}
+    assert {tensor: asked[tensor] for tensor in listed} == listed
+    total = sum(map(math.prod, shapes.values()))
+    assert sum(map(math.prod, asked.values())) == total
+    if "parameters" in published:
+        assert total == published["parameters"]
+    args = ServerArgs("m", backend="torch", device="cpu", dtype="float32")
+    assert fullest(args, config).weights == pytest.approx(4 * total, rel=0.002)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -84,5 +90,10 @@ def test_missing_keys_take_the_defaults_of_transformers(tmp_path, model_type):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     full = load_model_config(tmp_path)
     assert vars(bare) | {"raw": None} == vars(full) | {"raw": None}
-    for key in ("hidden_act", "num_experts_per_tok", "query_pre_attn_scalar"):
-        assert bare.raw.get(key, "silu") == full.raw.get(key, "silu")
+    # A key that both files lack would agree with itself, so look each default up.
+    reference, family = json.loads((tmp_path / "config.json").read_text()), family_for(model_type)
+    reference |= reference.get("rope_parameters") or {}
+    reference = {family.spellings.get(key, key): value for key, value in reference.items()}
+    assumed = {key: v for key, v in family.defaults.items() if v is not None and key in bare.raw}
+    assert assumed and assumed == {key: reference[key] for key in assumed}
+    assert activation_of(bare) == activation_of(full)

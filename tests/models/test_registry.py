@@ -10,6 +10,9 @@ import treadle
 from tests.models.families import CONFIGS, PROMPT, VOCABULARY, reference_logprobs, write_model
 from tests.models.scoring import load, score
 from tests.servers import ROOT, serve
+from treadle.modeling import Decoder
+from treadle.models import families, registry
+from treadle.models.model_config import fetch_supported_config, load_model_config
 
 SMOLLM3 = CONFIGS["mistral"] | {
     "architectures": ["SmolLM3ForCausalLM"],
@@ -77,3 +80,26 @@ def test_register_model_checks_its_arguments():
         treadle.register_model("mine", dict)
     with pytest.raises(treadle.ModelError, match="model_type first"):
         treadle.register_model(dict, "mine")
+
+
+def test_a_replaced_architecture_keeps_the_defaults_of_its_type(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral"}))
+    in_a_worker = load_model_config(tmp_path)  # only the schedulers hear of `register_model`
+    monkeypatch.setattr(registry, "_registered", {})
+    treadle.register_model("mistral", Decoder)
+    assert load_model_config(tmp_path) == in_a_worker
+    assert registry.check_supported(in_a_worker) is Decoder
+    assert in_a_worker.layers[0].cache.window == 4096
+
+
+def test_a_family_is_added_by_one_file(tmp_path, monkeypatch, request):
+    (tmp_path / "newcomer.py").write_text(
+        "from treadle.models.families.llama import LlamaFamily\n"
+        "class Newcomer(LlamaFamily):\n"
+        "    model_type, spellings = 'newcomer', {'depth': 'num_hidden_layers'}\n"
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "newcomer", "depth": 5}))
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    registry._families.cache_clear()
+    request.addfinalizer(registry._families.cache_clear)
+    assert fetch_supported_config(str(tmp_path)).num_layers == 5

@@ -13,7 +13,8 @@ from tests.models.families import CONFIGS, PROMPT, VOCABULARY
 from tests.models.scoring import load, score
 from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
-from treadle.models.model_config import LayerShape, load_model_config
+from treadle.models.config import LayerShape
+from treadle.models.model_config import load_model_config
 from treadle.models.shard import Shard
 
 WAIT = 60

@@ -13,7 +13,6 @@ from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
 from treadle.models.model_config import load_model_config
 from treadle.planner import footprint
-from treadle.planner.footprint import Footprint
 from treadle.planner.plan import make_plan
 from treadle.units import GIB, MIB
 
@@ -23,7 +22,6 @@ SHAPES = {
     "windowed": shapes.WINDOWED,
     "only windows": shapes.ONLY_WINDOWS,
     "experts": shapes.EXPERTS,
-    "gguf": shapes.QWEN_1_5B | {"gguf_weight_bytes": 10**9},
 }
 LIMITS = ("max_running_requests", "max_tokens", "max_total_tokens", "context_length")
 LIMITS += ("max_window_tokens", "max_state_slots")
@@ -110,13 +108,11 @@ def test_refusals(plan, name, flags, message):
         plan(name, **flags)
 
 
-def test_weights_of_experts_of_gguf_files_and_under_torch(plan):
+def test_weights_of_experts_and_under_torch(plan):
     assert plan("experts").memory.weights == pytest.approx(2 * 30.53e9, rel=0.001)
-    assert plan("gguf").memory.weights == pytest.approx(10**9, rel=0.1)
-    assert plan("gguf", tp_size=2).memory.weights == pytest.approx(10**9, rel=0.1)
-    assert plan("gguf", load_format="dummy").memory == plan("dense").memory
-    native, torch = plan("dense").memory, plan("gguf", **TORCH).memory
-    assert (torch.weights, torch.kv_per_token) == (2 * native.weights, 2 * native.kv_per_token)
+    native, torch = plan("dense").memory, plan("dense", **TORCH).memory
+    assert torch.weights == 4 * 1_543_714_304  # the published count
+    assert torch.kv_per_token == 2 * native.kv_per_token
     assert torch.processes > native.processes + 200 * MIB
 
 
@@ -183,10 +179,9 @@ def check_plan(args, model, memory, result):
     # Each machine or GPU holds its ranks, counted one by one.
     pools = result.max_total_tokens, result.max_window_tokens or 0, result.max_state_slots or 0
     shards, used, caches = footprint.shards_of(args), Counter(), Counter()
-    for rank, shard in enumerate(shards):
+    for rank, costs in enumerate(footprint.footprints(args, model)):
         place = rank if args.device == "cuda" else rank * args.nnodes // len(shards)
-        costs = Footprint.of([shard], args, model)
-        if "full" not in {cache.kind for cache in shard.caches(model)}:
+        if "full" not in {cache.kind for cache in shards[rank].caches(model)}:
             costs = dataclasses.replace(costs, per_token=0)
         caches[place] += costs.cache_bytes(*pools)
         used[place] += costs.weights + costs.cache_bytes(*pools)

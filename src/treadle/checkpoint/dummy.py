@@ -5,19 +5,18 @@ import zlib
 from dataclasses import dataclass
 from functools import cache
 
-from treadle.backends.formats import BLOCKS, FloatType
+from treadle.backends.formats import FLOAT_TYPES, FORMATS
 from treadle.backends.interface import StoredTensor, row_bytes
 from treadle.checkpoint.tensors import Slices, row_batches, widened
 
 # Drawing billions of numbers would take longer than reading them, so all tensors share one ring.
 _RING_VALUES = 1_000_003
-_STORED_AS: dict[str, FloatType] = {"float32": "f32", "float16": "f16"}
 
 
 @cache
-def _ring(dtype: FloatType, is_scale: bool) -> bytes:
+def _ring(dtype: str, is_scale: bool) -> bytes:
     """Scales lie between 0.5 and 2. Other values have either sign, and a size near 0.02."""
-    size = BLOCKS[dtype][1]
+    size = FORMATS[dtype].block_bytes
     if dtype == "f16":
         high_bytes = b"\x38\x3b\x3c\x3f" if is_scale else b"\x21\x25\xa1\xa5"
     else:
@@ -31,13 +30,14 @@ def _ring(dtype: FloatType, is_scale: bool) -> bytes:
 @dataclass(frozen=True)
 class _RandomTensor:
     name: str
-    dtype: FloatType
+    dtype: str
     shape: tuple[int, ...]
 
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         is_scale = len(self.shape) == 1 and not self.name.endswith("bias")
         ring, size = memoryview(_ring(self.dtype, is_scale)), row_bytes(self)
-        turn, origin = len(ring) // 2, zlib.crc32(self.name.encode()) * BLOCKS[self.dtype][1]
+        turn = len(ring) // 2
+        origin = zlib.crc32(self.name.encode()) * FORMATS[self.dtype].block_bytes
         for rows in row_batches(self, start, stop, turn):
             at = (origin + rows.start * size) % turn
             yield rows.start, ring[at : at + len(rows) * size]
@@ -50,10 +50,10 @@ class DummyCheckpoint:
     """The same weights on every run and under any sharding."""
 
     def __init__(self, dtype: str) -> None:
-        self._dtype = _STORED_AS.get(dtype, "bf16")
+        self.dtype = FLOAT_TYPES.get(dtype, "bf16")
 
     def __contains__(self, name: str) -> bool:
         return "lm_head" not in name  # so that a tied head stays tied
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
-        return _RandomTensor(name, self._dtype, shape)
+        return _RandomTensor(name, self.dtype, shape)

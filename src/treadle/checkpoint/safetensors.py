@@ -8,12 +8,10 @@ from typing import Protocol
 
 import msgspec
 
-from treadle.backends.formats import FloatType
+from treadle.backends.formats import FLOAT_TYPES
 from treadle.backends.interface import StoredTensor, row_bytes
 from treadle.checkpoint.tensors import FileTensor
 from treadle.errors import ModelError
-
-_FLOAT_TYPES: dict[str, FloatType] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 
 
 class _Entry(msgspec.Struct):
@@ -45,12 +43,12 @@ class Checkpoint:
         if name not in self._entries:
             raise ModelError(f"the checkpoint has no tensor {name}")
         path, data_start, entry = self._entries[name]
-        if entry.dtype not in _FLOAT_TYPES:
+        if (dtype := entry.dtype.lower()) not in FLOAT_TYPES.values():
             raise ModelError(f"{name} is {entry.dtype}; only BF16, F16 and F32 weights are read")
         if entry.shape != shape:
             raise ModelError(f"{name} has the shape {entry.shape}, but config.json implies {shape}")
         start, end = entry.data_offsets
-        tensor = FileTensor(path, data_start + start, _FLOAT_TYPES[entry.dtype], shape)
+        tensor = FileTensor(path, data_start + start, dtype, shape)
         if start < 0 or end - start != shape[0] * row_bytes(tensor):
             raise ModelError(f"{path} is damaged: the size of {name} does not fit its shape")
         return tensor

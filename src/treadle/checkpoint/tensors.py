@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.backends.formats import BLOCKS, BlockType, FloatType
+from treadle.backends.formats import FORMATS
 from treadle.backends.interface import Floats, StoredTensor, row_bytes
 
 Slices = Iterator[tuple[int, memoryview]]
@@ -30,7 +30,7 @@ def row_batches(
 class FileTensor:
     path: Path
     offset: int
-    dtype: FloatType | BlockType
+    dtype: str
     shape: tuple[int, ...]
 
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
@@ -51,7 +51,7 @@ class FileTensor:
 class View(ABC):
     """Another tensor's values, picked or converted as they are read. By default, of its shape."""
 
-    def __init__(self, base: StoredTensor, *shape: int, dtype: FloatType | None = None) -> None:
+    def __init__(self, base: StoredTensor, *shape: int, dtype: str | None = None) -> None:
         self.base = base
         self.dtype = dtype or base.dtype
         self.shape = shape or base.shape
@@ -99,8 +99,8 @@ class _Columns(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
-        values, size = BLOCKS[self.dtype]
-        left = self._columns.start // values * size
+        stored = FORMATS[self.dtype]
+        left = self._columns.start // stored.block_values * stored.block_bytes
         for first, data in self.base.slices(start, stop):
             rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
             yield first, rows[:, left : left + row_bytes(self)].ravel().data
@@ -115,7 +115,7 @@ class _Transposed(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
-        item = f"u{BLOCKS[self.dtype][1]}"
+        item = f"u{FORMATS[self.dtype].block_bytes}"
         for rows in row_batches(self, start, stop):
             result = np.empty((len(rows), self.shape[1]), item)
             for first, data in self.base.slices():
@@ -151,7 +151,7 @@ def take_rows(tensor: StoredTensor, *ranges: range) -> StoredTensor:
 def take_columns(matrix: StoredTensor, columns: range) -> StoredTensor:
     if len(columns) == matrix.shape[1]:
         return matrix
-    block = BLOCKS[matrix.dtype][0]
+    block = FORMATS[matrix.dtype].block_values
     cuts_a_block = columns.start % block or columns.stop % block
     return _Columns(matrix.to_float32() if cuts_a_block else matrix, columns)
 
@@ -161,7 +161,7 @@ def take_item(stack: StoredTensor, index: int) -> StoredTensor:
 
 
 def transpose(matrix: StoredTensor) -> StoredTensor:
-    floats = matrix if BLOCKS[matrix.dtype][0] == 1 else matrix.to_float32()
+    floats = matrix if FORMATS[matrix.dtype].is_float else matrix.to_float32()
     return _Transposed(floats, *reversed(matrix.shape))
 
 

@@ -2,14 +2,12 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 from treadle.args.command_line import Parser, add_option, number
 from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.model_files import fetch_metadata
-from treadle.errors import ConfigError, ModelError
-from treadle.models.model_config import ModelConfig, load_model_config
-from treadle.models.registry import check_supported
+from treadle.errors import ConfigError
+from treadle.models.model_config import ModelConfig, fetch_supported_config
 from treadle.planner import footprint
 from treadle.planner.devices import choose_backend, memory_for_plan
 from treadle.planner.plan import Plan, make_plan, threads_per_rank
@@ -46,10 +44,9 @@ def build_parser() -> Parser:
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = ServerArgs.from_cli_args(args)
-    folder = fetch_metadata(server_args.model_path, server_args.revision)
-    model = load_model_config(folder)
+    model = fetch_supported_config(server_args.model_path, server_args.revision)
     if not args.memory_gb:
-        _check_what_serving_needs_here(server_args, folder)
+        _check_what_serving_needs_here(server_args)
     server_args = choose_backend(server_args, model, runs_here=not args.memory_gb)
     memory = int(args.memory_gb * GIB) if args.memory_gb else memory_for_plan(server_args, model)
     try:
@@ -58,10 +55,6 @@ def run(argv: list[str]) -> int:
         if args.memory_gb or "memory" not in str(error):
             raise
         raise ConfigError(f"{error} (--memory-gb plans for another machine)") from None
-    try:
-        check_supported(model)
-    except ModelError as error:  # its sizes are still worth knowing
-        plan = dataclasses.replace(plan, notices=(*plan.notices, f"cannot be served: {error}"))
 
     threads = threads_per_rank(server_args)
     threads_set_by = "--threads" if server_args.threads else "this machine's CPUs"
@@ -84,22 +77,23 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _check_what_serving_needs_here(args: ServerArgs, folder: Path) -> None:
+def _check_what_serving_needs_here(args: ServerArgs) -> None:
     if args.enable_trace:
         check_trace_settings(args.otlp_traces_endpoint)
     if args.chat_template:
         from treadle.chat.templates.jinja import load_templates
         from treadle.text.tokenizer import Tokenizer
 
+        folder = fetch_metadata(args.model_path, args.revision)
         load_templates(Tokenizer(folder), args.chat_template)
 
 
 def _ranks(args: ServerArgs, model: ModelConfig, plan: Plan) -> list[dict[str, int]]:
     """What each rank of a replica holds."""
     shards, ranks = footprint.shards_of(args), []
-    for rank, shard in enumerate(shards):
-        costs = footprint.Footprint.of([shard], args, model)
-        pools = plan.max_total_tokens, plan.max_window_tokens or 0, plan.max_state_slots or 0
+    pools = plan.max_total_tokens, plan.max_window_tokens or 0, plan.max_state_slots or 0
+    for rank, costs in enumerate(footprint.footprints(args, model)):
+        shard = shards[rank]
         ranks.append(
             {
                 "node": rank * args.nnodes // len(shards),

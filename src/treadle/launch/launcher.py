@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
-from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch import hooks
 from treadle.launch.supervisor import Report, Supervisor
-from treadle.models.model_config import ModelConfig, load_model_config
-from treadle.models.registry import check_supported, with_registered_models
+from treadle.models.model_config import ModelConfig, fetch_supported_config
+from treadle.models.registry import with_registered_models
 from treadle.planner.devices import choose_backend, memory_for_plan
-from treadle.planner.plan import Plan, make_plan
+from treadle.planner.plan import make_plan
 from treadle.planner.ranks import local_ranks, rank_label
 from treadle.telemetry.logs import configure_logging
 
@@ -124,9 +123,9 @@ def _prepare(
     if nodes and args.node_rank:
         plan, store_address = nodes.join(memory)
     else:
-        plan = _plan(args, model_config, memory, num_prompts)  # refuse early what cannot work
+        plan = make_plan(args, model_config, memory, num_prompts)  # refuse early what cannot work
         if nodes:
-            plan = _plan(args, model_config, min(memory, nodes.gather()), num_prompts)
+            plan = make_plan(args, model_config, min(memory, nodes.gather()), num_prompts)
             store_address = nodes.welcome(plan)
     for notice in plan.notices:
         logger.warning("%s", notice)
@@ -143,14 +142,8 @@ def _checked(args: ServerArgs) -> tuple[ServerArgs, ModelConfig]:
         from treadle.telemetry.trace_settings import check_trace_settings
 
         check_trace_settings(args.otlp_traces_endpoint)
-    model_config = load_model_config(fetch_metadata(args.model_path, args.revision))
+    model_config = fetch_supported_config(args.model_path, args.revision)
     return choose_backend(args, model_config), model_config
-
-
-def _plan(args: ServerArgs, model: ModelConfig, memory: int, num_prompts: int | None) -> Plan:
-    plan = make_plan(args, model, memory, num_prompts)
-    check_supported(model)
-    return plan
 
 
 def _start_schedulers(

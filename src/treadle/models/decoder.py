@@ -1,12 +1,12 @@
 """What all architectures share: the embedding, the residual stream, the stages and the head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
 from treadle.checkpoint.tensors import same_values, take_rows
-from treadle.models.model_config import ModelConfig
+from treadle.models.config import ModelConfig
 from treadle.models.rope import make_rope
 from treadle.models.weights import Projection, Weights, activation_of
 
@@ -95,6 +95,8 @@ class Decoder:
     table_name: ClassVar[str] = "embed_tokens"
     layers_name: ClassVar[str] = "layers"
     norm_offset: ClassVar[float] = 0.0  # added to the stored weights of every norm
+    # Whether layers with equal `LayerShape`s have equal tensors, which spares the planner time.
+    sized_by_layer_shape: ClassVar[bool] = False
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -109,10 +111,12 @@ class Decoder:
         found = (p for p in _LAYOUTS if self._holds_model(replace(weights, prefix=p)))
         self.weights = replace(weights, prefix=next(found, "model."), norm_offset=self.norm_offset)
         self._load_vocabulary()
-        self._layers = [
-            self.layer(replace(self.weights.under(f"{self.layers_name}.{index}"), index=index))
-            for index in self.shard.layers(self.config)
-        ]
+        layers = self.weights.under(self.layers_name)
+        self._layers = layers.each(
+            self.shard.layers(self.config),
+            lambda index: self.layer(replace(layers.under(str(index)), index=index)),
+            self._layer_kind,
+        )
         if self.shard.is_last_stage:
             self._norm = self.final_norm(self.weights)
 
@@ -122,6 +126,10 @@ class Decoder:
 
     def final_norm(self, weights: Weights) -> Norm:
         return weights.norm("norm")
+
+    def needs_table(self) -> bool:
+        """Whether this stage looks up token embeddings."""
+        return self.shard.is_first_stage
 
     def embed(self, ops: Ops) -> Activations:
         return self.table(ops)
@@ -148,6 +156,10 @@ class Decoder:
         ranks = [replace(self.shard, tp_rank=rank) for rank in range(self.shard.tp_size)]
         return ops.gather(logits, [len(rank.split(self.config.vocab_size)) for rank in ranks])
 
+    def _layer_kind(self, index: int) -> Hashable:
+        kind = self.config.layers[index], self.config.is_outer_layer(index)
+        return kind if self.sized_by_layer_shape else index
+
     def _holds_model(self, weights: Weights) -> bool:
         return f"{self.table_name}.weight" in weights or "norm.weight" in weights
 
@@ -161,8 +173,7 @@ class Decoder:
         elif config.tied_embeddings and table_name not in source:
             table_name = head_name
         table, head = source.tensor(table_name, *shape), source.tensor(head_name, *shape)
-        has_table = self.shard.is_first_stage or config.layer_input_size > 0
-        if has_table:
+        if has_table := self.needs_table():
             self.table = Table(weights, table)
         if self.shard.is_last_stage:
             # As in transformers, a stored head that differs is used even if config.json ties it.

@@ -6,10 +6,10 @@ from functools import partial
 
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.dummy import DummyCheckpoint
-from treadle.checkpoint.model_files import fetch_metadata, fetch_weights, is_gguf
+from treadle.checkpoint.model_files import fetch_weights
 from treadle.checkpoint.safetensors import Checkpoint, TensorSource
-from treadle.models.model_config import ModelConfig
-from treadle.models.registry import check_supported
+from treadle.models.config import ModelConfig
+from treadle.models.registry import check_supported, gguf_format_for
 from treadle.models.rope import rope_notice
 from treadle.models.shard import Shard
 from treadle.models.weights import Weights
@@ -18,13 +18,14 @@ logger = logging.getLogger(__name__)
 _WHOLE = Shard()
 
 
-def open_checkpoint(model_path: str, revision: str | None) -> TensorSource:
+def open_checkpoint(config: ModelConfig, model_path: str, revision: str | None) -> TensorSource:
     files = fetch_weights(model_path, revision)
-    if not is_gguf(model_path):
+    if not (header := config.raw.gguf):
         return Checkpoint(files)
     from treadle.checkpoint.gguf.reader import GgufCheckpoint
 
-    return GgufCheckpoint(fetch_metadata(model_path, revision), files)
+    gguf = gguf_format_for(header)
+    return GgufCheckpoint(gguf.tensors(header), files, partial(gguf.view, raw=config.raw))
 
 
 def model_builder(
@@ -41,7 +42,8 @@ def model_builder(
     context_length = context_length or config.max_context_length
     if (notice := rope_notice(config, context_length)) and shard.tp_rank == shard.pp_rank == 0:
         logger.warning("%s", notice)
-    is_dummy = load_format == "dummy"
-    source = DummyCheckpoint(config.dtype) if is_dummy else open_checkpoint(model_path, revision)
+    source: TensorSource = DummyCheckpoint(config.dtype)
+    if load_format != "dummy":
+        source = open_checkpoint(config, model_path, revision)
     weights = partial(Weights, config, shard, context_length, source)
     return lambda packer: architecture(weights(packer))

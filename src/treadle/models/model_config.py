@@ -1,71 +1,44 @@
-"""What the rest of Treadle needs to know of a model, from its small files alone."""
+"""Reading a `ModelConfig` from a model's small files."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.backends.layer_cache import LayerCache
+from treadle.checkpoint.gguf.header import Header, VocabularyError
 from treadle.checkpoint.json_file import read_json
+from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
-from treadle.models.model_layers import LayerShape as LayerShape
-from treadle.models.model_layers import head_dim, read_layers
-from treadle.models.model_types import FULL, SLIDING, Settings, settle, without_nulls
+from treadle.models.config import ModelConfig as ModelConfig
+from treadle.models.family import head_dim, identity_of
+from treadle.models.registry import architecture_for, check_supported, family_for, gguf_format_for
+from treadle.models.settings import FULL, SLIDING, Settings, without_nulls
 
 _ROPE_NUMBERS = {"rope_theta", "factor", "low_freq_factor", "high_freq_factor", "attention_factor"}
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    """A model's shape and defaults, with the differing spellings of `config.json` settled."""
-
-    architecture: str
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    num_layers: int
-    head_dim: int  # it may differ by layer: see `layers`
-    layers: tuple[LayerShape, ...]
-    gated_attention: bool
-    gated_mlp: bool
-    layer_input_size: int  # the width of each layer's own token embedding
-    max_context_length: int
-    norm_eps: float
-    tied_embeddings: bool
-    dtype: str
-    rope: dict[str, dict[str, Any]]  # by layer type
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, min_p, repetition_penalty
-    raw: Settings
-
-    def is_outer_layer(self, index: int) -> bool:
-        """Such layers' MLPs make huge activations, so their down projections keep 8 bits."""
-        count = len(self.layers)
-        return index < round(count / 8) or index >= count - count // 10
-
-    @property
-    def expert_sparsity(self) -> int:
-        """Of how many tokens one reaches a given expert. It is 1 for a dense model."""
-        experts = max(layer.experts for layer in self.layers)
-        return experts // self.raw.size("num_experts_per_tok") if experts else 1
-
-    @property
-    def layer_caches(self) -> list[LayerCache]:
-        return [layer.cache for layer in self.layers]
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in self.layer_caches)
+def fetch_supported_config(model_path: str, revision: str | None = None) -> ModelConfig:
+    """The config of a model that can be served. An unknown architecture is the first error."""
+    try:
+        folder = fetch_metadata(model_path, revision)
+    except VocabularyError as error:
+        gguf_format_for(error.header)
+        raise
+    architecture_for(identity_of(_stored_settings(folder)[0]))
+    config = load_model_config(folder)
+    check_supported(config)
+    return config
 
 
 def load_model_config(folder: Path) -> ModelConfig:
     """Read `config.json` and `generation_config.json`."""
-    stored = read_json(folder / "config.json")
+    stored, header = _stored_settings(folder)
     generation = without_nulls(read_json(folder / "generation_config.json", optional=True))
-    raw = settle(stored)
+    family = family_for(identity_of(stored)["model_type"])
+    raw = family.read(stored)
+    raw.gguf = header
     rope = {layer_type: _rope_settings(raw, layer_type) for layer_type in (FULL, SLIDING)}
     max_context_length = _max_context_length(raw, Settings(rope[FULL]))
-    layers = read_layers(raw, max_context_length)
+    layers = family.layers(raw, max_context_length)
     files = (generation, stored, raw.table("text_config"))
     eos_ids = [id_ for source in files for id_ in _eos_token_ids(source)] or _eos_token_ids(raw)
     return ModelConfig(
@@ -76,9 +49,6 @@ def load_model_config(folder: Path) -> ModelConfig:
         num_layers=len(layers),
         head_dim=head_dim(raw),
         layers=layers,
-        gated_attention=bool(raw.get("attn_output_gate")),
-        gated_mlp=bool(raw.get("gated_mlp", True)),
-        layer_input_size=raw.size("hidden_size_per_layer_input", 0, least=0),
         max_context_length=max_context_length,
         norm_eps=raw.number("rms_norm_eps", 1e-6),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
@@ -88,6 +58,12 @@ def load_model_config(folder: Path) -> ModelConfig:
         sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if key in generation},
         raw=raw,
     )
+
+
+def _stored_settings(folder: Path) -> tuple[dict[str, Any], Header | None]:
+    if header := Header.stored_in(folder):
+        return gguf_format_for(header).settings(header), header
+    return read_json(folder / "config.json"), None
 
 
 def _rope_settings(raw: Settings, layer_type: str) -> dict[str, Any]:

@@ -1,34 +1,22 @@
-"""The architectures that Treadle can run."""
+"""The architectures that Treadle can run: those in `families/`, and any from outside."""
 
+import pkgutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
+from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
+from treadle.models import families
+from treadle.models.config import ModelConfig
 from treadle.models.decoder import Decoder
-from treadle.models.gemma import Gemma3, Gemma4
-from treadle.models.gpt2 import Gpt2
-from treadle.models.llama import Llama, Phi3, Qwen2, Qwen3
-from treadle.models.model_config import ModelConfig
-from treadle.models.model_types import family_of
-from treadle.models.qwen3_5 import Qwen3_5
+from treadle.models.family import Family
+from treadle.models.gguf_format import GgufFormat
+from treadle.models.settings import Settings
 
 ENTRY_POINT_GROUP = "treadle.models"
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_BUILT_IN: dict[str, type[Decoder]] = {
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "gemma4_unified": Gemma4,
-    "gpt2": Gpt2,
-    "llama": Llama,
-    "mistral": Llama,
-    "phi3": Phi3,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_5": Qwen3_5,
-    "qwen3_5_moe": Qwen3_5,
-    "qwen3_moe": Qwen3,
-}
 _registered: dict[str, type[Decoder]] = {}
 
 
@@ -39,7 +27,7 @@ def register_model(model_type: str, architecture: type[Decoder]) -> None:
     """
     if not isinstance(model_type, str):
         raise ModelError(f"register_model takes the model_type first, not {model_type!r}")
-    _registered[family_of(model_type)] = _checked(architecture, model_type)
+    _registered[_base_type(model_type)] = _checked(architecture, model_type)
 
 
 def with_registered_models(hook: Callable[..., None]) -> Callable[..., None]:
@@ -47,15 +35,37 @@ def with_registered_models(hook: Callable[..., None]) -> Callable[..., None]:
     return partial(_register_and_run, dict(_registered), hook) if _registered else hook
 
 
+def family_for(model_type: str) -> Family:
+    """How a config is read. `register_model` has no say, so that all processes read it alike."""
+    return _families().get(_base_type(model_type)) or _families()[""]
+
+
+def gguf_format_for(header: Header) -> GgufFormat:
+    formats = {family.gguf.name: family.gguf for family in _families().values() if family.gguf}
+    if header.architecture not in formats:
+        kin = (f"{name} includes {it.includes}" for name, it in formats.items() if it.includes)
+        raise header.error(
+            f"has the architecture {header.architecture!r}, which is not supported in GGUF files; "
+            f"only {', '.join(formats)} are ({', '.join(kin)})"
+        )
+    return formats[header.architecture]
+
+
+def architecture_for(raw: Settings) -> type[Decoder]:
+    known = {name: family.decoder for name, family in _families().items() if name} | _registered
+    name = _base_type(raw["model_type"])
+    architecture = known.get(name) or _installed(name)
+    if not architecture or (raw["architecture"] and not raw["architecture"].endswith(_GENERATING)):
+        raise ModelError(
+            f"{raw.name} is not supported; Treadle runs causal language models "
+            f"of the types: {', '.join(known)}"
+        )
+    return architecture
+
+
 def check_supported(config: ModelConfig) -> type[Decoder]:
     """Return the model's architecture, or raise `ModelError`. No weights are needed."""
-    family = family_of(config.model_type)
-    architecture = _registered.get(family) or _BUILT_IN.get(family) or _installed(family)
-    if not architecture or (config.architecture and not config.architecture.endswith(_GENERATING)):
-        raise ModelError(
-            f"{config.raw.name} is not supported; Treadle runs causal language models "
-            f"of the types: {', '.join(_BUILT_IN | _registered)}"
-        )
+    architecture = architecture_for(config.raw)
     if "quantization_config" in config.raw:
         method = config.raw.table("quantization_config").get("quant_method", "an unnamed method")
         raise ModelError(
@@ -66,6 +76,20 @@ def check_supported(config: ModelConfig) -> type[Decoder]:
     return architecture
 
 
+@cache
+def _families() -> dict[str, Family]:
+    files = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+    defined = (value for file in files for value in vars(import_module(file.name)).values())
+    found = (x for x in defined if isinstance(x, type) and issubclass(x, Family))
+    by_type = {family.model_type: family for family in found if "model_type" in vars(family)}
+    return {model_type: by_type[model_type]() for model_type in sorted(by_type)}
+
+
+def _base_type(model_type: str) -> str:
+    """A multimodal model and its text part are one family."""
+    return model_type.removesuffix("_text")
+
+
 def _register_and_run(
     registered: dict[str, type[Decoder]], hook: Callable[..., None], *arguments: object
 ) -> None:
@@ -73,11 +97,11 @@ def _register_and_run(
     hook(*arguments)
 
 
-def _installed(family: str) -> type[Decoder] | None:
+def _installed(model_type: str) -> type[Decoder] | None:
     from importlib.metadata import entry_points  # slow, and built-in models do not need it
 
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        if family_of(entry.name) == family:
+        if _base_type(entry.name) == model_type:
             try:
                 return _checked(entry.load(), entry.name)
             except (ImportError, AttributeError) as error:

@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle.backends.interface import Rope
 from treadle.errors import ModelError
-from treadle.models.model_config import LayerShape, ModelConfig
-from treadle.models.model_types import FULL
+from treadle.models.config import LayerShape, ModelConfig
+from treadle.models.settings import FULL
 
 Settings = dict[str, Any]
 _TRAINED_LENGTH = "original_max_position_embeddings"

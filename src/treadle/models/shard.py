@@ -4,16 +4,7 @@ from dataclasses import dataclass, replace
 
 from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
-from treadle.models.model_config import LayerShape, ModelConfig
-
-
-@dataclass(frozen=True)
-class ParameterCounts:
-    """Weights by how they are packed. Norms and biases are too few to count."""
-
-    dense: int  # quantized as asked
-    sensitive: int  # kept at 8 bits or more
-    embedding: int  # tables and the head, also kept at 8 bits or more
+from treadle.models.config import LayerShape, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -35,9 +26,9 @@ class Shard:
 
     def layers(self, config: ModelConfig) -> range:
         """An even share of the layers, but those that share a cache stay in one stage."""
-        caches = config.layer_caches
-        count = len(caches)
-        cuts = [at for at in range(1, count) if not any(0 <= c.source < at for c in caches[at:])]
+        count, caches = config.num_layers, enumerate(config.layer_caches)
+        bound = {at + 1 for end, c in caches if c.kind == "shared" for at in range(c.source, end)}
+        cuts = [at for at in range(1, count) if at not in bound]
         if len(cuts) + 1 < self.pp_size:
             raise ConfigError(f"--pp-size can be at most {len(cuts) + 1} for this model's layers")
         edges = [0]
@@ -86,34 +77,13 @@ class Shard:
             caches.append(cache)
         return caches
 
-    def parameters(self, config: ModelConfig) -> ParameterCounts:
-        """The weights that this rank loads."""
-        layers, dense, sensitive = self.layers(config), 0, 0
-        for index in layers:
-            layer = config.layers[index]
-            heads, kv_heads = (len(own) for own in self.heads(layer))
-            mixed = heads * (layer.cache.value_dim or layer.cache.head_dim)
-            keys = 0 if layer.cache.kind == "shared" else 2 * kv_heads * layer.cache.head_dim
-            gated = layer.cache.kind == "recurrent" or config.gated_attention
-            sensitive += mixed * (1 + gated) + keys + layer.experts + 3 * config.layer_input_size
-            dense += mixed
-            if layer.mlp_size:
-                width, keeps_down = len(self.split(layer.mlp_size)), config.is_outer_layer(index)
-                dense += (2 + config.gated_mlp - keeps_down) * width
-                sensitive += keeps_down * width
-            if layer.experts:
-                dense += 3 * layer.experts * len(self.split(layer.expert_size))
-        has_table = self.is_first_stage or config.layer_input_size > 0
-        tables = has_table + (self.is_last_stage and not (has_table and config.tied_embeddings))
-        width = tables * config.hidden_size + len(layers) * config.layer_input_size
-        embedding = len(self.split(config.vocab_size)) * width
-        hidden = config.hidden_size
-        return ParameterCounts(dense * hidden, sensitive * hidden, embedding)
-
     def check(self, config: ModelConfig) -> None:
         """Raise if any rank of this layout cannot work."""
-        for stage in range(self.pp_size):
-            replace(self, pp_rank=stage).parameters(config)
+        self.layers(config)
+        for layer in dict.fromkeys(config.layers):
+            self.heads(layer)
+            for width in filter(None, (layer.mlp_size, layer.expert_size, config.vocab_size)):
+                self.split(width)
 
 
 def _share(count: int, index: int, parts: int) -> range:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
+from typing import TypeVar
 
 from treadle.backends.interface import (
     Activation,
@@ -19,9 +20,10 @@ from treadle.backends.interface import (
 from treadle.checkpoint import tensors
 from treadle.checkpoint.safetensors import TensorSource
 from treadle.errors import ModelError
-from treadle.models.model_config import LayerShape, ModelConfig
+from treadle.models.config import LayerShape, ModelConfig
 from treadle.models.shard import Shard
 
+T = TypeVar("T")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -71,8 +73,19 @@ class Weights:
     def layer(self) -> LayerShape:
         return self.config.layers[self.index]
 
+    @property
+    def cache_index(self) -> int:
+        """The layer's place in `Shard.caches`."""
+        return self.index - self.shard.layers(self.config).start
+
     def under(self, module: str) -> Weights:
         return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def each(
+        self, indices: range, load: Callable[[int], T], kind: Callable[[int], Hashable]
+    ) -> list[T]:
+        """Load numbered modules. Those of one `kind` are of one size, so a dry run loads one."""
+        return [load(index) for index in indices]
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.source

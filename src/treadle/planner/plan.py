@@ -11,7 +11,7 @@ from treadle import system
 from treadle.args.flags import dashed
 from treadle.args.server_args import DEFAULT_MAX_TOKENS, Args, ServerArgs
 from treadle.errors import ConfigError
-from treadle.models.model_config import ModelConfig
+from treadle.models.config import ModelConfig
 from treadle.planner import footprint
 from treadle.planner.pool_sizes import AMPLE, LEAST, MODEST, TOKENS_PER_REQUEST, PoolSizes
 from treadle.units import GIB, PAGE_SIZE, format_bytes, round_up
@@ -239,11 +239,13 @@ def _context_length(args: ServerArgs, model: ModelConfig, pool: _Limit) -> _Limi
 def _other_pools(sizes: PoolSizes, pool: _Limit, context: int, spare: int) -> dict[str, _Limit]:
     args, tokens, limits = sizes.args, pool.value, {}
     budget = int(args.kv_cache_gb * GIB) if args.kv_cache_gb else _most_to_take(args, spare)
-    level = sizes.level_in(min(budget, spare // 2 if pool.set_by == _HALF else spare), tokens)
-    source = "the KV pool" if level == AMPLE else "the memory beside the KV pool"
+    budget = min(budget, spare // 2 if pool.set_by == _HALF else spare)
+    window_tokens, slots = sizes.beside(tokens, budget)
+    is_ample = sizes.bytes(tokens, AMPLE) <= budget
+    source = "the KV pool" if is_ample else "the memory beside the KV pool"
     for name, size, least in (
-        ("max_window_tokens", sizes.window_tokens(tokens, level), min(sizes.window, context)),
-        ("max_state_slots", sizes.state_slots(tokens, level), sizes.fewest_slots),
+        ("max_window_tokens", window_tokens, min(sizes.window, context)),
+        ("max_state_slots", slots, sizes.fewest_slots),
     ):
         if 0 < size < least:
             raise ConfigError(

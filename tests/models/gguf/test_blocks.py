@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.models.gguf.writer import BLOCK_TYPES, random_matrix
+from treadle.backends.counting import CountingPacker
 from treadle.backends.cpu import _native
+from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.execution import Span
-from treadle.checkpoint.gguf.header import TensorInfo
-from treadle.checkpoint.gguf.layout import packed_bytes
 
 COLUMNS, TOKENS = 768, 11
 MIXES = [
@@ -98,12 +98,10 @@ def test_blocks_are_quantized_again_as_their_values_would_be(quantization):
         assert error(found, expected) < 0.002, kind
 
 
-def test_the_planner_is_given_the_size_that_the_packer_takes():
+def test_the_planner_counts_the_size_that_the_packer_takes():
     for mix in MIXES:
-        packer = CpuPacker(_native.Cpu(_native.usable_kernels()[0], 1), None)
-        packer.matrix([Stored(kind, 64) for kind in mix])
-        tensors = {
-            f"{name}_proj.weight": TensorInfo(0, 0, kind.lower(), (64, COLUMNS), 0)
-            for name, kind in zip("qkv", mix, strict=False)
-        }
-        assert packed_bytes(tensors) == packer.total_bytes, mix
+        packers = CpuPacker(_native.Cpu(choose_kernels(), 1), None), CountingPacker("cpu", None, "")
+        parts = [Stored(kind, 64) for kind in mix]
+        for packer in packers:
+            packer.matrix(parts)
+        assert packers[0].total_bytes == packers[1].total_bytes > 0, mix

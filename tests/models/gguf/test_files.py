@@ -16,6 +16,7 @@ from tests.models.gguf.writer import (
     LETTERS,
     SHAPE,
     byte_level_vocabulary,
+    config_of,
     derived,
     random_tensors,
     refusal,
@@ -26,7 +27,6 @@ from tests.servers import REAL_MODEL, serve
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, ModelError
 from treadle.models.model_config import load_model_config
-from treadle.models.registry import check_supported
 from treadle.text.tokenizer import Tokenizer
 
 TENSORS = random_tensors()
@@ -115,7 +115,7 @@ def test_a_damaged_header_gives_no_other_error(path):
         with path.open("r+b") as file:
             file.write(content[:at] + draw.randbytes(1) + content[at + 1 : end])
         try:
-            check_supported(load_model_config(fetch_metadata(str(path))))
+            config_of(path)
         except ModelError as error:
             assert str(error).isprintable()
             refused += 1
@@ -126,6 +126,7 @@ def test_a_damaged_header_gives_no_other_error(path):
     ("changes", "words"),
     [
         ({"architecture": "gemma2"}, "architecture 'gemma2'"),
+        ({"architecture": "bert", "vocabulary": {"model": "bert"}}, "architecture 'bert'"),
         ({"more": {"general.type": "adapter"}}, "its type is 'adapter'"),
         ({"keys": {"pooling_type": 3}}, "embedding model"),
         ({"keys": {"expert_count": 8}}, "llama model with experts"),
@@ -178,11 +179,11 @@ def test_a_later_start_reads_no_header_and_imports_little(path):
 
 def test_a_file_changed_in_place_is_read_again(path):
     before = write_gguf(path).stat()
-    assert derived(path)["max_position_embeddings"] == 256
+    assert config_of(path).max_context_length == 256
     write_gguf(path, keys=SHAPE | {"context_length": 128})
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (path.stat().st_size, path.stat().st_ino) == (before.st_size, before.st_ino)
-    assert derived(path)["max_position_embeddings"] == 128
+    assert config_of(path).max_context_length == 128
 
 
 def test_starts_at_the_same_time_share_one_whole_folder(path, assets):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.models.gguf.mock_hub import REPO, running_hub
-from tests.models.gguf.writer import SHAPE, derived, random_tensors, refusal, write_gguf
+from tests.models.gguf.writer import SHAPE, config_of, random_tensors, refusal, write_gguf
 from treadle.checkpoint.gguf.names import choose
 from treadle.checkpoint.hub import cache_folder
 from treadle.checkpoint.model_files import fetch_metadata, fetch_weights
@@ -76,7 +76,7 @@ def test_headers_come_first_and_then_only_the_chosen_parts(hub, knows_ranges):
         hub.folder / "big/Tiny[1]-F32.gguf", keys=keys, tensors=tensors, split_max_tensors=25
     )
     names = [f"big/Tiny[1]-F32-0000{n}-of-00002.gguf" for n in (1, 2)]
-    assert derived(f"{REPO}:F32")["rope_parameters"]["divisors"] == list(range(1, 17))
+    assert config_of(f"{REPO}:F32").raw["rope_parameters"]["divisors"] == list(range(1, 17))
     assert not hub.downloads and {name for name, _ in hub.peeks} == set(names)
     assert not knows_ranges or hub.peeks[0][1] < hub.files()[names[0]].stat().st_size
     fetched = fetch_weights(f"{REPO}:F32")
@@ -101,7 +101,7 @@ def test_a_file_that_the_client_downloaded_is_used_and_followed(hub):
         hub.commits["main"] = commit * 40
         write_gguf(hub.folder / "Tiny-Q8_0.gguf", keys=SHAPE | {"context_length": length})
         file, hub.requests = hf_hub_download(REPO, "Tiny-Q8_0.gguf"), 0
-        assert derived(MODEL)["max_position_embeddings"] == length
+        assert config_of(MODEL).max_context_length == length
         assert list(map(str, fetch_weights(MODEL))) == [file] and hub.requests == 0
 
 

@@ -1,5 +1,7 @@
 """Each family's GGUF file against transformers, which is given the file's dequantized weights."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -7,12 +9,18 @@ import torch
 import transformers
 
 from tests.models.families import PROMPT
-from tests.models.gguf.writer import BLOCK_TYPES, SHAPE, VOCABULARY, random_tensors, write_gguf
-from tests.models.scoring import load, score
+from tests.models.gguf.writer import (
+    BLOCK_TYPES,
+    SHAPE,
+    VOCABULARY,
+    config_of,
+    random_tensors,
+    write_gguf,
+)
+from tests.models.scoring import check_no_bit_changes, load, score
 from tests.models.test_shards import run_ranks
-from treadle.checkpoint.gguf.reader import GgufCheckpoint
-from treadle.checkpoint.model_files import fetch_metadata, fetch_weights
 from treadle.errors import ModelError
+from treadle.models.loader import open_checkpoint
 
 ALL_IDS = range(VOCABULARY)
 CONFIG = {
@@ -129,12 +137,10 @@ def test_logprobs_match_transformers_on_both_back_ends_and_on_ranks(tmp_path, na
 
 def test_no_bit_depends_on_chunks_batch_or_threads(tmp_path):
     path = tmp_path / "model.gguf"
-    write_case(path, "qwen3moe")
-    runner = load(path)
-    alone = score(runner, PROMPT, ALL_IDS, chunk_size=len(PROMPT))
-    assert np.array_equal(score(runner, PROMPT, ALL_IDS, chunk_size=1), alone)
-    assert np.array_equal(score(runner, PROMPT, ALL_IDS, 13, [PROMPT[::-1], PROMPT[::3]]), alone)
-    assert np.array_equal(score(load(path, threads=2), PROMPT, ALL_IDS), alone)
+    architecture, keys, _ = CASES["qwen3moe"][0]
+    keys = SHAPE | keys | {"context_length": 320}
+    write_gguf(path, architecture, keys, random_tensors(architecture, every_type(4), keys))
+    check_no_bit_changes(partial(load, path))
 
 
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.003), ("int4", 0.1)])
@@ -153,7 +159,7 @@ def test_a_file_stays_about_its_size_in_memory(tmp_path, kind, most):
 def test_any_rows_of_q_are_read_in_their_first_order(tmp_path):
     tensors = random_tensors(kind_of=lambda name: "Q5_K")
     path = str(write_gguf(tmp_path / "model.gguf", tensors=tensors))
-    checkpoint = GgufCheckpoint(fetch_metadata(path), fetch_weights(path))
+    checkpoint = open_checkpoint(config_of(path), path, None)
     query = checkpoint.tensor("model.layers.1.self_attn.q_proj.weight", 256, 256)
     for start, stop in ((0, 256), (7, 9), (31, 100), (255, 256)):
         [(first, data)] = query.slices(start, stop)

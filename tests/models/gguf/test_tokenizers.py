@@ -11,7 +11,12 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
-from tests.models.gguf.writer import LETTERS, byte_level_vocabulary, derived, write_vocabulary
+from tests.models.gguf.writer import (
+    LETTERS,
+    byte_level_vocabulary,
+    config_of,
+    write_vocabulary,
+)
 from tests.servers import REAL_MODEL
 from treadle.chat.templates.jinja import load_templates
 from treadle.checkpoint.model_files import fetch_metadata
@@ -149,7 +154,7 @@ def test_special_tokens_endings_and_templates(tmp_path):
         "tokenizer.chat_template.tool_use": "tools",
     }
     found = from_file(tmp_path, vocabulary, templates)
-    assert derived(tmp_path / "model.gguf")["eos_token_id"] == [203, 2, 204]
+    assert config_of(tmp_path / "model.gguf").eos_token_ids == (203, 2, 204)
     assert found.encode("<|x|><tool_call>") == [205, 206, 203]
     assert found.decode([205, 206, 207]) == "<tool_call>" and found.token_bytes(207) == b""
     rendered = {name: t.render([]) for name, t in load_templates(found, None).items()}

@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
+from treadle.models.model_config import fetch_supported_config
 
 VOCABULARY = 203
 SHAPE = {
@@ -148,13 +149,17 @@ def write_vocabulary(path, vocabulary, more=None):
     return write_gguf(path, keys=keys, vocabulary=vocabulary, more=more)
 
 
-def derived(path, name="config.json"):
+def config_of(path):
+    return fetch_supported_config(str(path))
+
+
+def derived(path, name):
     return json.loads((fetch_metadata(str(path)) / name).read_bytes())
 
 
 def refusal(model, revision=None):
     try:
-        fetch_metadata(str(model), revision)
+        fetch_supported_config(str(model), revision)
     except ModelError as error:
         assert str(error).isprintable()
         return str(error)

@@ -3,26 +3,43 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.checkpoint.gguf.header import Part, read_header
-from treadle.checkpoint.gguf.layout import rename_tensors
-from treadle.checkpoint.gguf.settings import architecture_of, model_settings, sampling_settings
+from treadle.checkpoint.gguf.header import STORED_HEADER, Header, VocabularyError
+from treadle.checkpoint.gguf.parser import Part, read_header
 from treadle.checkpoint.gguf.tokenizer import TokenizerFiles
+from treadle.errors import ModelError
+
+_SAMPLING = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repetition_penalty", float),
+}
 
 
 def derive(parts: Sequence[Part]) -> dict[str, dict[str, Any]]:
-    """JSON objects by file name. Whatever is not supported is a `ModelError` here."""
+    """JSON objects by file name. None depends on the architecture, which `models/` reads."""
     header = read_header(parts)
-    tensors = rename_tensors(header, architecture_of(header))
-    settings, files = model_settings(header, tensors), TokenizerFiles(header)
-    tokenizer, ending = files.tokenizer(), {"eos_token_id": files.eos_token_ids()}
-    if max(tokenizer["model"]["vocab"].values(), default=-1) not in range(settings["vocab_size"]):
-        raise header.error(f"is damaged: its tokens do not fit {settings['vocab_size']} embeddings")
+    if (kind := header.get("general.type", str, "model")) != "model":
+        raise header.error(f"is not a language model: its type is {kind!r}")
+    try:
+        return {STORED_HEADER: header.without_tokenizer(), **_text_files(header)}
+    except ModelError as error:
+        raise VocabularyError(str(error), header) from None
+
+
+def _text_files(header: Header) -> dict[str, dict[str, Any]]:
+    files, table = TokenizerFiles(header), header.tensors.get("token_embd.weight")
+    tokenizer = files.tokenizer()
+    if table and max(tokenizer["model"]["vocab"].values(), default=-1) not in range(table.shape[0]):
+        raise header.error(f"is damaged: its tokens do not fit {table.shape[0]} embeddings")
+    sampling: dict[str, Any] = {
+        name: header.get(f"general.sampling.{key}", kind)
+        for key, (name, kind) in _SAMPLING.items()
+        if f"general.sampling.{key}" in header.values
+    }
     return {
-        "config.json": settings | ending,
-        "generation_config.json": sampling_settings(header) | ending,
+        "generation_config.json": sampling | {"eos_token_id": files.eos_token_ids()},
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": files.config(),
-        "tensors.json": {
-            name: (info.part, info.offset, info.dtype, info.shape) for name, info in tensors.items()
-        },
     }

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import hub
+from treadle.checkpoint.gguf.header import STORED_HEADER
 from treadle.checkpoint.gguf.names import choose, matching, part_names
 from treadle.errors import ModelError, install_hint
 
 _Origin = tuple[str, int, Callable[[int, int], bytes]]  # what a `Part` is made of
-TENSORS, SOURCE = "tensors.json", "source.json"
-_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+SOURCE = "source.json"
+_FILES = (STORED_HEADER, "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 def local_folder(path: Path) -> Path:
@@ -98,7 +99,7 @@ def _filled(folder: Path, source: Mapping[str, Any], origins: Iterable[_Origin])
     if _is_whole(folder):
         return folder
     from treadle.checkpoint.gguf.derive import derive  # with the gguf package and numpy
-    from treadle.checkpoint.gguf.header import Part
+    from treadle.checkpoint.gguf.parser import Part
 
     files = derive([Part(*origin) for origin in origins])
     try:
@@ -112,7 +113,7 @@ def _filled(folder: Path, source: Mapping[str, Any], origins: Iterable[_Origin])
 
 
 def _is_whole(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in (*_FILES, TENSORS, SOURCE))
+    return all((folder / name).is_file() for name in (*_FILES, SOURCE))
 
 
 def _publish(folder: Path, files: Mapping[str, Any]) -> None:

@@ -1,17 +1,22 @@
 """GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
 
+from typing import ClassVar
+
 from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.tensors import transpose
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
+from treadle.models.config import ModelConfig
 from treadle.models.decoder import Decoder, Layer, PreNormLayer
-from treadle.models.model_config import ModelConfig
+from treadle.models.family import Family, shape
+from treadle.models.settings import Settings
 from treadle.models.weights import Projection, Weights
 
 
 class Gpt2(Decoder):
     table_name = "wte"
     layers_name = "h"
+    sized_by_layer_shape = True
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -49,3 +54,22 @@ class Gpt2(Decoder):
 
     def embed(self, ops: Ops) -> Activations:
         return ops.add(self.table(ops), ops.embed_positions(self._positions))
+
+
+class Gpt2Family(Family):
+    model_type, decoder = "gpt2", Gpt2
+    defaults = shape(vocab=50257, hidden=768, mlp=None, layers=12, heads=12, context=1024)
+    defaults |= {"rms_norm_eps": 1e-5, "hidden_act": "gelu_new"}
+    defaults |= {"tie_word_embeddings": True, "eos_token_id": 50256}
+    spellings: ClassVar = {
+        "n_embd": "hidden_size",
+        "n_inner": "intermediate_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_positions": "max_position_embeddings",
+        "layer_norm_epsilon": "rms_norm_eps",
+        "activation_function": "hidden_act",
+    }
+
+    def complete(self, raw: Settings) -> None:
+        raw.setdefault("intermediate_size", 4 * raw.size("hidden_size"))

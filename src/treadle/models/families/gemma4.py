@@ -1,80 +1,39 @@
-"""Gemma 3 and Gemma 4: window and full attention, and a norm on both sides of each block."""
+"""Gemma 4: Gemma 3 with shared KV, an embedding for each layer, and experts beside the MLP."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.tensors import take_columns
 from treadle.errors import ModelError
-from treadle.models.blocks import MixtureOfExperts, Mlp, SelfAttention
-from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream, Table
-from treadle.models.model_config import ModelConfig
+from treadle.models.blocks import MixtureOfExperts, SelfAttention
+from treadle.models.config import LayerShape
+from treadle.models.decoder import Block, Layer, Stream, Table
+from treadle.models.families.gemma3 import Gemma3, ThenNorm
+from treadle.models.family import Family, full_attention_every, shape
+from treadle.models.settings import FULL, SLIDING, Settings
 from treadle.models.weights import Weights, activation_of
 
 
-@dataclass(frozen=True)
-class _ThenNorm:
-    block: Block
-    norm: Norm
-
-    def __call__(self, stream: Stream, x: Activations) -> Activations:
-        return stream.ops.norm(self.block(stream, x), None, self.norm)[0]
-
-
-class Gemma3(Decoder):
-    norm_offset = 1.0
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        super().check(config)
-        config.raw.number("final_logit_softcapping", 0)
-        if config.raw.get("attn_logit_softcapping"):
-            raise ModelError("attn_logit_softcapping is not supported")
-        if config.raw.get("use_bidirectional_attention") in (True, "all"):
-            raise ModelError("use_bidirectional_attention is not supported: it is for embeddings")
-
-    def layer(self, weights: Weights) -> Layer:
-        attention = self.attention(weights.under("self_attn"))
-        return PreNormLayer(
-            weights.norm("input_layernorm"),
-            _ThenNorm(attention, weights.norm("post_attention_layernorm")),
-            weights.norm("pre_feedforward_layernorm"),
-            _ThenNorm(self.mlp(weights), weights.norm("post_feedforward_layernorm")),
-        )
-
-    def attention(self, weights: Weights) -> Block:
-        raw = self.config.raw
-        bias, scale = raw.get("attention_bias", False), raw.number("query_pre_attn_scalar") ** -0.5
-        return SelfAttention.load(weights, bias=bias, qk_norm=True, scale=scale)
-
-    def mlp(self, weights: Weights) -> Block:
-        return Mlp.load(weights.under("mlp"))
-
-    def embed(self, ops: Ops) -> Activations:
-        return self.table(ops, self.config.hidden_size**0.5)
-
-    def logits(self, ops: Ops, hidden: Activations) -> Activations:
-        cap = self.config.raw.number("final_logit_softcapping", 0)
-        logits = super().logits(ops, hidden)
-        return ops.soft_cap(logits, cap) if cap else logits
-
-
 class Gemma4(Gemma3):
-    """It adds shared KV, an embedding for each layer, and experts beside the MLP."""
-
     norm_offset = 0.0
 
     def __init__(self, weights: Weights) -> None:
+        self._input_size = weights.config.layers[0].input_size
         super().__init__(weights)
-        if size := self.config.layer_input_size:
+        if size := self._input_size:
             ids, own = self.config.raw.size("vocab_size_per_layer_input"), self._own_layers()
             shape = (ids, self.config.num_layers * size)
             stored = self.weights.tensor("embed_tokens_per_layer.weight", *shape)
             own_columns = take_columns(stored, range(own.start * size, own.stop * size))
             self._layer_table = Table(weights, own_columns)
 
+    def needs_table(self) -> bool:
+        return super().needs_table() or self._input_size > 0
+
     def start(self, ops: Ops) -> Stream:
         stream = super().start(ops)
-        if size := self.config.layer_input_size:
+        if size := self._input_size:
             embedded = stream.read() if self.shard.is_first_stage else self.embed(ops)
             stream.side_inputs = [embedded, self._layer_table(ops, size**0.5)]
         return stream
@@ -82,7 +41,7 @@ class Gemma4(Gemma3):
     def layer(self, weights: Weights) -> Layer:
         blocks, (scale,) = super().layer(weights), weights.values("layer_scalar", 1)
         layer_input = None
-        if self.config.layer_input_size:
+        if self._input_size:
             layer_input = _LayerInput(self.weights, weights, self._own_layers().start)
 
         def run(stream: Stream) -> None:
@@ -122,7 +81,7 @@ class Gemma4(Gemma3):
 class _WithExperts:
     def __init__(self, weights: Weights, mlp: Block) -> None:
         hidden = weights.config.hidden_size
-        self._mlp = _ThenNorm(mlp, weights.norm("post_feedforward_layernorm_1"))
+        self._mlp = ThenNorm(mlp, weights.norm("post_feedforward_layernorm_1"))
         router_weight = (value / hidden**0.5 for value in weights.values("router.scale", hidden))
         self._router_norm = Norm(weights.vector(router_weight), weights.config.norm_eps)
         scales = weights.vector(weights.values("router.per_expert_scale", weights.layer.experts))
@@ -143,7 +102,7 @@ class _LayerInput:
     """Gates the stream by a mix of the token's embedding and its embedding for this layer."""
 
     def __init__(self, model: Weights, weights: Weights, first_layer: int) -> None:
-        config, size, hidden = model.config, model.config.layer_input_size, model.config.hidden_size
+        config, size, hidden = model.config, weights.layer.input_size, model.config.hidden_size
         self._columns = ((weights.index - first_layer) * size, size)
         for_all = model.projection("per_layer_model_projection", config.num_layers * size)
         own_rows = range(weights.index * size, (weights.index + 1) * size)
@@ -164,3 +123,59 @@ class _LayerInput:
         mixed = ops.add(ops.norm(projected, None, self._embedding_norm)[0], looked_up, 0.5**0.5)
         x = ops.linear(ops.multiply(ops.linear(x, self._gate), mixed), self._output)
         return ops.norm(x, None, self._output_norm)[0]
+
+
+class Gemma4UnifiedFamily(Family):
+    model_type, decoder = "gemma4_unified", Gemma4
+    defaults = shape(vocab=262144, hidden=2304, mlp=9216, layers=30, heads=8, context=262144)
+    defaults |= {"num_key_value_heads": 4, "head_dim": 256}
+    defaults |= {"sliding_window": 1024, "hidden_act": "gelu_pytorch_tanh"}
+    defaults |= {"tie_word_embeddings": True, "eos_token_id": 1}
+    spellings: ClassVar = {
+        "hidden_activation": "hidden_act",
+        "top_k_experts": "num_experts_per_tok",
+    }
+
+    def complete(self, raw: Settings) -> None:
+        full_attention_every(raw, 6, SLIDING)
+        raw["layer_types"] = types = [*raw.sequence("layer_types")[:-1], FULL]
+        full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+        raw.setdefault("rope_parameters", {FULL: full, SLIDING: {"rope_theta": 1e4}})
+        wide = {"head_dim": raw.get("global_head_dim", 512)}
+        if raw.get("attention_k_eq_v"):
+            wide["num_key_value_heads"] = raw.get("num_global_key_value_heads")
+        changes = {str(index): wide for index, kind in enumerate(types) if kind == FULL}
+        raw.setdefault("per_layer_config", changes)
+        if raw.get("enable_moe_block"):
+            raw["shared_expert_intermediate_size"] = raw["intermediate_size"]
+        else:
+            raw.pop("num_experts", None)
+
+    def layer_settings(self, raw: Settings, index: int) -> Settings:
+        by_layer = raw.table("per_layer_config")
+        key = next((key for key in by_layer if key.isdecimal() and int(key) == index), "")
+        changes = Settings(by_layer).table(key)
+        if others := changes.keys() - {"head_dim", "num_key_value_heads"}:
+            raise ModelError(f"per_layer_config in config.json cannot change {min(others)}")
+        return Settings(raw | changes)
+
+    def layers(self, raw: Settings, max_context_length: int) -> tuple[LayerShape, ...]:
+        """Each of the last layers reads the KV of the last layer of its type that has its own."""
+        size = raw.size("hidden_size_per_layer_input", 0, least=0)
+        layers = [replace(x, input_size=size) for x in super().layers(raw, max_context_length)]
+        first_shared = max(len(layers) - raw.size("num_kv_shared_layers", 0, least=0), 0)
+        sources = {layer.layer_type: at for at, layer in enumerate(layers[:first_shared])}
+        widening = 2 if raw.get("use_double_wide_mlp") else 1
+        for index, layer in enumerate(layers[first_shared:], first_shared):
+            if (kind := layer.layer_type) not in sources:
+                raise ModelError(f"num_kv_shared_layers leaves no {kind} layer to share")
+            cache = replace(layers[sources[kind]].cache, kind="shared", source=sources[kind])
+            layers[index] = replace(layer, cache=cache, mlp_size=layer.mlp_size * widening)
+        return tuple(layers)
+
+
+class Gemma4Family(Gemma4UnifiedFamily):
+    model_type = "gemma4"
+    defaults = Gemma4UnifiedFamily.defaults | {"max_position_embeddings": 131072}
+    defaults |= {"sliding_window": 512}
+    defaults |= {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}

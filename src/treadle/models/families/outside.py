@@ -1,0 +1,12 @@
+"""Any other `model_type`, whose layers come from `register_model` or an entry point."""
+
+from treadle.models.families.gemma4 import Gemma4Family
+from treadle.models.families.gpt2 import Gpt2Family
+from treadle.models.families.qwen3 import SparseLayers
+
+
+class OutsideFamily(SparseLayers):
+    """Its sizes are read under Llama's and Qwen's names, in any known spelling."""
+
+    model_type = ""
+    spellings = Gpt2Family.spellings | Gemma4Family.spellings | SparseLayers.spellings

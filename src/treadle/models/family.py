@@ -1,0 +1,106 @@
+"""How a family's `config.json` is read. Each file in `families/` says where its own differs."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from treadle.backends.layer_cache import LayerCache
+from treadle.errors import ModelError
+from treadle.models.config import LayerShape
+from treadle.models.decoder import Decoder
+from treadle.models.gguf_format import GgufFormat
+from treadle.models.settings import FULL, SLIDING, Settings, without_nulls
+
+# For these, a null means "none" and only a missing key means the default.
+_NULLABLE = ("sliding_window", "num_key_value_heads")
+
+
+class Family:
+    """One `model_type`. It also stands for the `_text` form, of a text-only checkpoint."""
+
+    model_type: ClassVar[str]
+    decoder: ClassVar[type[Decoder]]
+    defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for missing keys
+    spellings: ClassVar[dict[str, str]] = {}  # its own keys, and the usual ones that they stand for
+    gguf: ClassVar[GgufFormat | None] = None
+
+    def read(self, stored: dict[str, Any]) -> Settings:
+        """The keys of the text model, in the usual spelling and with the defaults."""
+        text = stored["text_config"] if Settings(without_nulls(stored)).table("text_config") else {}
+        pairs = (*stored.items(), *text.items())
+        given = {key: value for key, value in pairs if value is not None or key in _NULLABLE}
+        given |= {usual: given[own] for own, usual in self.spellings.items() if own in given}
+        raw = Settings(without_nulls(self.defaults | given) | identity_of(stored))
+        if stored.get("tie_word_embeddings"):
+            raw["tie_word_embeddings"] = True
+        if not raw.get("use_sliding_window", True):
+            raw.pop("sliding_window", None)
+        self.complete(raw)
+        everywhere = SLIDING if "sliding_window" in raw else FULL
+        raw.setdefault("layer_types", [everywhere] * raw.size("num_hidden_layers"))
+        return raw
+
+    def complete(self, raw: Settings) -> None:
+        """Set the keys that follow from others, such as `layer_types`."""
+
+    def layers(self, raw: Settings, max_context_length: int) -> tuple[LayerShape, ...]:
+        count, types = raw.size("num_hidden_layers"), raw.sequence("layer_types")
+        if len(types) < count:
+            raise ModelError(f"layer_types in config.json names {len(types)} of {count} layers")
+        layers = []
+        for index, layer_type in enumerate(types[:count]):
+            own = self.layer_settings(raw, index)
+            cache, heads = self.cache_and_heads(own, layer_type)
+            if heads % cache.kv_heads:
+                raise ModelError(f"config.json has {heads} heads, no multiple of its key heads")
+            if cache.window >= max_context_length:
+                cache = replace(cache, kind="full", window=0)
+            layers.append(LayerShape(cache, heads, *_mlp_sizes(own), layer_type))
+        return tuple(layers)
+
+    def layer_settings(self, raw: Settings, index: int) -> Settings:
+        """The keys as they hold for one layer."""
+        return raw
+
+    def cache_and_heads(self, raw: Settings, layer_type: str) -> tuple[LayerCache, int]:
+        if layer_type not in (FULL, SLIDING):
+            raise ModelError(f"{raw.name} is not supported: it has {layer_type!r} layers")
+        heads = raw.size("num_attention_heads")
+        keys = raw.size("num_key_value_heads", heads), head_dim(raw)
+        if layer_type == SLIDING:
+            return LayerCache("window", *keys, window=raw.size("sliding_window")), heads
+        return LayerCache("full", *keys), heads
+
+
+def shape(
+    *, vocab: int, hidden: int, mlp: int | None, layers: int, heads: int, context: int
+) -> dict[str, Any]:
+    """The defaults that every family has, under their keys."""
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": mlp}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": heads}
+    return sizes | counts | {"max_position_embeddings": context}
+
+
+def identity_of(stored: dict[str, Any]) -> Settings:
+    """The `model_type` and `architecture`: of a multimodal model, those of the whole."""
+    outer = Settings(without_nulls(stored))
+    architecture = next(iter(outer.sequence("architectures")), "")
+    return Settings(model_type=str(outer.get("model_type", "")), architecture=str(architecture))
+
+
+def head_dim(raw: Settings) -> int:
+    return raw.size("head_dim", raw.size("hidden_size") // raw.size("num_attention_heads"))
+
+
+def full_attention_every(raw: Settings, interval: int, between: str) -> None:
+    numbers = range(1, raw.size("num_hidden_layers") + 1)
+    raw.setdefault("layer_types", [between if n % interval else FULL for n in numbers])
+
+
+def _mlp_sizes(raw: Settings) -> tuple[int, int, int]:
+    """The width of the plain MLP, the number of experts and their width."""
+    if not (experts := raw.size("num_experts", 0, least=0)):
+        return raw.size("intermediate_size"), 0, 0
+    if raw.size("num_experts_per_tok") > experts:
+        raise ModelError(f"num_experts_per_tok in config.json exceeds the {experts} experts")
+    expert_size = raw.size("moe_intermediate_size", raw.get("intermediate_size"))
+    return raw.size("shared_expert_intermediate_size", 0, least=0), experts, expert_size

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.engines import MODELS, PRECISIONS, prompt_source
+from treadle.backends.counting import cache_costs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import Workload
 from treadle.models.model_config import load_model_config
@@ -53,7 +54,8 @@ def measure_shape(name: str, precision: str, machine: Machine) -> None:
 
 def measure_long_context(precision: str, machine: Machine) -> None:
     model, load = MODELS["360M"], Workload("long", 1, 1, 0, 8000, 64)
-    kv_bytes = load_model_config(fetch_metadata(model)).kv_bytes_per_token * load.prompt_tokens
+    caches = load_model_config(fetch_metadata(model)).layer_caches
+    kv_bytes = cache_costs(caches, "cpu", "auto").per_token * load.prompt_tokens
     with engines.treadle(model, precision) as engine:
         step_bytes = engine.post("/server_info")["weight_bytes"] + kv_bytes
         result = engine.run(load, prompt_source(model, 0))

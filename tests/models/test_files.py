@@ -156,6 +156,8 @@ def test_stacked_experts_give_the_same_bits(tiny_family, tmp_path):
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling"),
         ("llama", {"num_key_value_heads": 4}, "multiple"),
         ("llama", {"hidden_size": "72"}, "hidden_size"),
+        ("llama", {"hidden_size": 10**12}, "wider than 4,194,304"),
+        ("qwen3_moe", {"num_experts": 10**9}, "wider than"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps"),
         ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
         ("phi3", {"partial_rotary_factor": 1.0}, "RoPE"),

@@ -49,7 +49,8 @@ def test_the_example_reaches_the_scheduler_and_matches_transformers(smollm3, tin
         shutil.copyfile(tiny_model / name, smollm3 / name)
     body = {"input_ids": PROMPT, "return_logprob": True, "logprob_start_len": 0}
     example = (ROOT / "examples" / "add_smollm3.py",)
-    with serve(smollm3, "--skip-server-warmup", program=example) as server:
+    flags = ("--skip-server-warmup", "--tokenizer-worker-num", 2)  # each reads the config
+    with serve(smollm3, *flags, program=example) as server:
         reply = server.post("/generate", body | {"sampling_params": {"max_new_tokens": 1}}).json()
     found = [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
     expected = reference_logprobs(smollm3)[range(len(found)), PROMPT[1:]]

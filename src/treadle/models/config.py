@@ -54,7 +54,3 @@ class ModelConfig:
     @property
     def layer_caches(self) -> list[LayerCache]:
         return [layer.cache for layer in self.layers]
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in self.layer_caches)

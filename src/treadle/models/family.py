@@ -12,6 +12,7 @@ from treadle.models.settings import FULL, SLIDING, Settings, without_nulls
 
 # For these, a null means "none" and only a missing key means the default.
 _NULLABLE = ("sliding_window", "num_key_value_heads")
+_WIDEST = 2**22  # far beyond any model; it bounds the vectors that planning makes
 
 
 class Family:
@@ -54,7 +55,11 @@ class Family:
                 raise ModelError(f"config.json has {heads} heads, no multiple of its key heads")
             if cache.window >= max_context_length:
                 cache = replace(cache, kind="full", window=0)
-            layers.append(LayerShape(cache, heads, *_mlp_sizes(own), layer_type))
+            mlp = _mlp_sizes(own)
+            mixer = heads * cache.head_dim, cache.conv_columns * cache.conv_taps
+            if max(raw.size("hidden_size"), *mixer, *mlp) > _WIDEST:
+                raise ModelError(f"config.json makes layer {index} wider than {_WIDEST:,} values")
+            layers.append(LayerShape(cache, heads, *mlp, layer_type))
         return tuple(layers)
 
     def layer_settings(self, raw: Settings, index: int) -> Settings:

@@ -3,9 +3,10 @@
 from treadle.models.families.gemma4 import Gemma4Family
 from treadle.models.families.gpt2 import Gpt2Family
 from treadle.models.families.qwen3 import SparseLayers
+from treadle.models.families.qwen3_5 import LinearLayers
 
 
-class OutsideFamily(SparseLayers):
+class OutsideFamily(SparseLayers, LinearLayers):
     """Its sizes are read under Llama's and Qwen's names, in any known spelling."""
 
     model_type = ""

@@ -105,17 +105,8 @@ class _SharedAndRoutedExperts:
         return ops.all_reduce(ops.add(self._routed.share(ops, x, x), shared))
 
 
-class Qwen3_5Family(Family):
-    model_type, decoder = "qwen3_5", Qwen3_5
-    defaults = shape(vocab=248320, hidden=4096, mlp=12288, layers=32, heads=16, context=32768)
-    defaults |= {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
-    defaults |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
-    defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
-    defaults |= {"linear_conv_kernel_dim": 4}
-
-    def complete(self, raw: Settings) -> None:
-        full_attention_every(raw, raw.size("full_attention_interval", 4), LINEAR)
-        raw |= {"attn_output_gate": True, "norm_topk_prob": True}
+class LinearLayers(Family):
+    """Qwen's way to give the sizes of DeltaNet layers."""
 
     def cache_and_heads(self, raw: Settings, layer_type: str) -> tuple[LayerCache, int]:
         if layer_type != LINEAR:
@@ -129,6 +120,19 @@ class Qwen3_5Family(Family):
             conv_taps=raw.size("linear_conv_kernel_dim"),
         )
         return cache, cache.value_heads
+
+
+class Qwen3_5Family(LinearLayers):
+    model_type, decoder = "qwen3_5", Qwen3_5
+    defaults = shape(vocab=248320, hidden=4096, mlp=12288, layers=32, heads=16, context=32768)
+    defaults |= {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
+    defaults |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+    defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    defaults |= {"linear_conv_kernel_dim": 4}
+
+    def complete(self, raw: Settings) -> None:
+        full_attention_every(raw, raw.size("full_attention_interval", 4), LINEAR)
+        raw |= {"attn_output_gate": True, "norm_topk_prob": True}
 
 
 class Qwen3_5MoeFamily(Qwen3_5Family, SparseLayers):

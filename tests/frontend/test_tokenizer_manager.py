@@ -18,7 +18,7 @@ from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError, RequestError
 from treadle.frontend.detokenizer_manager import DetokenizerManager
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.results import GenerateCall
+from treadle.frontend.results import GenerateCall, GenerateRequest
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.ipc import Receiver
 from treadle.messages import Cancel, Finish, GetLoad, Opened, Output, StepOutput, ToScheduler
@@ -244,7 +244,7 @@ def test_one_bad_prompt_keeps_its_whole_call_from_the_scheduler(run):
 def test_a_caller_in_the_process_may_send_a_larger_batch(run):
     async def script(rig):
         size = limits.MAX_SEQUENCES + 1
-        call = GenerateCall({"input_ids": [[7]] * size}, bounded=False)
+        call = GenerateCall(GenerateRequest(input_ids=[[7]] * size), bounded=False)
         submitted = asyncio.create_task(call.submit(rig.manager))
         assert len((await rig.next_message()).requests) == size
         submitted.cancel()

@@ -1,6 +1,7 @@
 """A body is measured before it is parsed, and nothing inside its strings counts."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -26,15 +27,33 @@ def depth_and_objects(value):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(VALUES, st.integers(1, 7))
-def test_depth_and_objects_are_exact_wherever_the_pieces_are_cut(value, piece_bytes):
+@given(VALUES)
+def test_depth_and_objects_are_exact(value):
     body = json.dumps({"a": value}).encode()
     depth, objects = depth_and_objects({"a": value})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_body, "_PIECE_BYTES", piece_bytes)
         for name, size in (("MAX_JSON_DEPTH", depth), ("MAX_JSON_OBJECTS", objects)):
             patch.setattr(json_body, name, size - 1)
             with pytest.raises(RequestError, match=f"more than {size - 1}"):
                 json_body.parse_object(body)
             patch.setattr(json_body, name, size)
             assert json_body.parse_object(body) == {"a": value}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_body_of_tiny_lists_is_refused_before_they_are_built(encoding):
+    """The limit on bytes alone would let it take over 20 times its size."""
+    body = ('{"a": "\\"", "b": [' + "[]," * 2**20 + "[]]}").encode(encoding)
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="strings, lists and objects"):
+            json_body.parse_object(body)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+def test_text_that_is_full_of_json_is_one_string():
+    """A plain count of brackets would refuse it."""
+    content = {"text": '[{"a": "\\\\"},' * 2**18}
+    assert json_body.parse_object(json.dumps(content).encode()) == content

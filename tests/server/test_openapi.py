@@ -1,20 +1,16 @@
-"""The OpenAPI document says what the routes read, accept and refuse."""
+"""The OpenAPI document says what the routes accept and refuse."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 from fastapi.openapi.models import OpenAPI
 from jsonschema import Draft202012Validator
 
 from tests.servers import serve
-from treadle.frontend.validation import SAMPLING_KEYS
 
-HELLO = [{"role": "user", "content": "a"}]
 # What each trial starts from. Every name in a trial is "a".
 BASES = {
-    "/generate": {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True},
+    "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 1}, "return_logprob": True},
     "/v1/score": {},
     "/tokenize": {},
     "/detokenize": {},
@@ -30,44 +26,84 @@ BASES = {
     "/v1/responses": {"max_output_tokens": 1, "tools": [{"name": "a"}]},
     "/v1/messages": {"max_tokens": 1, "tools": [{"name": "a"}]},
 }
+# Where "a" or {} would fit the schema but be no grammar.
+STRUCTURES = [{"begin": "a", "schema": {}, "end": "b"}]
+EXAMPLES = {
+    "json_schema": ['{"type": "boolean"}', {}],
+    "schema": ['{"type": "boolean"}', {}],
+    "ebnf": ['root ::= "yes" | "no"'],
+    "lark": ['start: "yes" | "no"'],
+    "structural_tag": [{"triggers": ["a"], "structures": STRUCTURES}],
+    "structures": [STRUCTURES],
+    "triggers": [["a"]],
+}
 # Refusals that hang on another field or on the machine, which the schemas leave out.
 BEYOND_SCHEMAS = re.compile(
     "needs one of|needs the last message|has no message|no tool to call|tools named"
     r"|needs \w+ to be true|not in tools|is empty|is too long|paused_requests|rid has 1026"
+    "|like the query|is needed"
 )
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    program = [Path(__file__).with_name("recording.py")]
     flags = ("--threads", 1, "--context-length", 256)
-    with serve(tiny_model, *flags, program=program, env={"HF_HUB_OFFLINE": "1"}) as server:
+    with serve(tiny_model, *flags, env={"HF_HUB_OFFLINE": "1"}) as server:
         server.document = server.get("/openapi.json").json()
         yield server
 
 
+def inlined(server, part, outer=()):
+    """With each reference replaced by what it names. A struct inside itself is left out."""
+    if isinstance(part, list):
+        items = [
+            item for item in part if not (isinstance(item, dict) and item.get("$ref") in outer)
+        ]
+        return [inlined(server, item, outer) for item in items]
+    if not isinstance(part, dict):
+        return part
+    schema = {key: inlined(server, item, outer) for key, item in part.items() if key != "$ref"}
+    if reference := part.get("$ref"):
+        component = server.document["components"]["schemas"][reference.rpartition("/")[2]]
+        schema |= inlined(server, component, (*outer, reference))
+    return schema
+
+
 def body_schema(server, path):
     content = server.document["paths"][path]["post"]["requestBody"]["content"]
-    return content["application/json"]["schema"]
+    return inlined(server, content["application/json"]["schema"])
 
 
-def trials(schema):
+def field_trials(key, schema, varied):
+    is_grammar = key in EXAMPLES and "properties" not in schema
+    return iter(EXAMPLES[key]) if is_grammar else trials(schema, varied)
+
+
+def trials(schema, varied):
     """A plain value that fits, then others that each differ in one place, within bounds or not."""
     kind = schema.get("type")
-    if "examples" in schema or "enum" in schema:
-        yield from schema.get("examples") or schema["enum"]
+    if "enum" in schema:
+        yield from schema["enum"]
     elif "properties" in schema:
-        plain = {key: next(trials(schema["properties"][key])) for key in schema.get("required", ())}
+        plain = {
+            key: next(field_trials(key, schema["properties"][key], varied))
+            for key in schema["required"]
+        }
         yield plain
+        if schema in varied:  # each struct once, wherever else it may stand
+            return
+        varied.append(schema)
         for key, field in schema["properties"].items():
-            yield from (plain | {key: value} for value in (*trials(field), 0.5))
+            yield from (plain | {key: value} for value in (*field_trials(key, field, varied), 0.5))
     elif "anyOf" in schema:
         for option in schema["anyOf"]:
-            yield from trials(option)
+            yield from trials(option, varied)
     elif kind == "array":
-        yield from ([item] for item in trials(schema["items"]))
+        yield from ([item] for item in trials(schema["items"], varied))
         if schema.get("maxItems", 9999) < 9999:
-            yield from ([next(trials(schema["items"]))] * (schema["maxItems"] + i) for i in (0, 1))
+            yield from (
+                [next(trials(schema["items"], varied))] * (schema["maxItems"] + i) for i in (0, 1)
+            )
     elif kind == "string":
         yield "a"
         if schema.get("maxLength", 9999) < 9999:
@@ -79,14 +115,6 @@ def trials(schema):
         yield {"boolean": True, "object": {}}.get(kind)
 
 
-def field_paths(schema, path=""):
-    for key, field in schema.get("properties", {}).items():
-        yield f"{path}.{key}"
-        yield from field_paths(field, f"{path}.{key}")
-    for part in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
-        yield from field_paths(part, path)
-
-
 def test_the_document_is_valid_and_each_route_with_a_body_has_a_schema(server):
     OpenAPI.model_validate(server.document)
     schemas = [body_schema(server, path) for path in BASES]
@@ -96,25 +124,26 @@ def test_the_document_is_valid_and_each_route_with_a_body_has_a_schema(server):
             assert body_schema(server, path) in schemas, f"{path} needs an entry in BASES"
         elif "post" in operations:
             assert server.client.post(path, content="not JSON").status_code == 200, path
-    params = body_schema(server, "/generate")["anyOf"][0]["properties"]["sampling_params"]
-    assert set(field_paths(params)) == {f".{key}" for key in SAMPLING_KEYS}
 
 
 @pytest.mark.parametrize("path", BASES)
-def test_a_route_reads_and_accepts_just_what_its_schema_says(server, path):
-    schema, read, disputed = body_schema(server, path), set(), []
+def test_a_route_accepts_just_what_its_schema_says(server, path):
+    schema, disputed = body_schema(server, path), []
     errors = server.document["paths"][path]["post"]["responses"]["default"]["content"]
-    is_described_error = Draft202012Validator(errors["application/json"]["schema"]).is_valid
+    error_schema = inlined(server, errors["application/json"]["schema"])
+    is_described_error = Draft202012Validator(error_schema).is_valid
     fits = Draft202012Validator(schema).is_valid
-    for body in (BASES[path] | trial for trial in trials(schema)):
-        params = body.get("sampling_params")
-        if params and params != BASES[path]["sampling_params"]:
-            if body.get("text") != "a" and params != [{}]:
-                continue  # they are the same for each form of prompt
+    for body in (BASES[path] | trial for trial in trials(schema, [])):
+        if path == "/generate":
+            if isinstance(params := body["sampling_params"], list) and params != [{}]:
+                continue  # they are the same as for one prompt
             if isinstance(params, dict):
                 body["sampling_params"] = {"max_new_tokens": 1} | params
+            if body.get("input_ids") is not None:
+                del body["text"]
+            elif any(isinstance(value, list) for value in body.values()):
+                body["text"] = body["text"] if isinstance(body["text"], list) else ["a"]
         reply = server.post(path, body)
-        read.update(json.loads(reply.headers["read"]))
         assert reply.status_code == 200 or is_described_error(reply.json())
         if reply.status_code != (200 if fits(body) else 400) and not (
             reply.status_code == 400 and BEYOND_SCHEMAS.search(reply.text)
@@ -122,12 +151,3 @@ def test_a_route_reads_and_accepts_just_what_its_schema_says(server, path):
             disputed.append(f"{body!r:.300} got {reply.status_code} {reply.text[:150]}")
     server.post("/continue_generation")
     assert not disputed, "\n".join(disputed)
-
-    described = {name for name in field_paths(schema) if not name.startswith(".sampling_params.")}
-    assert described <= read
-    parents = {name.rpartition(".")[0] for name in described}
-    others = {name for name in read - described if name.rpartition(".")[0] in parents}
-    for name in others - {".messages.audio", ".messages.function_call"}:
-        body = BASES[path] | next(trials(schema)) | {name[1:]: "a"}
-        refusal = re.search("is not supported|text only", server.post(path, body).text)
-        assert refusal, f"{name} is read, but neither described nor refused"

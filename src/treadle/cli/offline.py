@@ -12,7 +12,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from treadle.cli.prompt_files import PROMPT_KEYS, Job
 from treadle.cli.shared_flags import SAMPLING_KEYS
 from treadle.errors import EngineError, RequestError, TreadleError
-from treadle.frontend.fields import Fields, shown
+from treadle.frontend.fields import parse, read, shown
+from treadle.frontend.openai_request import ChatCompletionRequest
 from treadle.launch.engine import Engine
 from treadle.text.unicode import well_formed
 
@@ -114,17 +115,14 @@ class OfflineRun:
         own = {key: fields[key] for key in SAMPLING_KEYS if key in fields}
         if "max_tokens" in fields:
             own.setdefault("max_new_tokens", fields["max_tokens"])
-        nested = Fields(fields).mapping("sampling_params")
+        nested = fields.get("sampling_params")
+        nested = {} if nested is None else read(dict, nested, "sampling_params")
         return self._sampling | own | {k: v for k, v in nested.items() if v is not None}
 
     def _chat_ids(self, fields: dict[str, Any]) -> list[int]:
-        # Imported here, since they bring the web framework with them.
-        from treadle.server.chat_body import Body
-        from treadle.server.openai.chat_request import read_chat
-
-        body = Body({key: fields.get(key) for key in ("messages", "chat_template_kwargs")})
+        values = {key: fields.get(key) for key in ("messages", "chat_template_kwargs")}
         templates = self._engine.template_manager
-        return templates.encode(templates.render(read_chat(body)))
+        return templates.encode(templates.render(parse(ChatCompletionRequest, values).to_chat()))
 
     def _write(self, index: int) -> None:
         job, results = self._jobs[index], self._unwritten.pop(index)

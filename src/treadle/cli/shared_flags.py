@@ -10,8 +10,7 @@ from treadle.args.command_line import Parser, add_flags, add_option, number, rea
 from treadle.args.flags import Flag, dashed, flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, RequestError
-from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.validation import Validator
+from treadle.frontend.validation import read_sampling_params
 
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _DEFAULTS = {"log_level": "warning"}
@@ -35,10 +34,8 @@ def add_sampling_flags(parser: Parser, default_length: str) -> None:
 def read_sampling_flags(args: argparse.Namespace) -> dict[str, Any]:
     """They are checked here, before the model loads, and not once for each prompt."""
     sampling = {key: getattr(args, key) for key in SAMPLING_KEYS if getattr(args, key) is not None}
-    names = {key: dashed(key) for key in sampling}
-    validator = Validator(vocab_size=1, context_length=1, eos_token_ids=(), sampling_defaults={})
     try:
-        validator.options(GenerateInput(sampling_params=sampling, field_names=names))
+        read_sampling_params(sampling, {key: dashed(key) for key in sampling})
     except RequestError as error:
         raise ConfigError(error.message) from None
     return sampling

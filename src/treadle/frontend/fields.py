@@ -1,15 +1,123 @@
-"""Reading the fields of a request, with errors that name them."""
+"""Reading a request into its struct, with errors that name the field.
 
-import math
+Clients get some leeway: a null is a missing key, a literal may be in any letter case, 2.0 is an
+integer, and half of a surrogate pair becomes U+FFFD.
+"""
+
+import re
 import reprlib
-from collections.abc import Mapping
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cache
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, TypeVar, Union, dataclass_transform
+
+from msgspec import Meta, Struct, StructMeta, field, structs
 
 from treadle.errors import RequestError
+from treadle.frontend.shapes import TOKEN_ID, Shape, shape_of
 from treadle.text.unicode import well_formed
 
-T = TypeVar("T")
+
+class _KeywordOnly(StructMeta):
+    """So that a struct may add required fields to inherited ones that have defaults."""
+
+    def __new__(cls, *args: Any, **options: Any) -> "_KeywordOnly":
+        return super().__new__(cls, *args, kw_only=True, **options)
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+class Body(Struct, metaclass=_KeywordOnly):
+    """A request's body, or an object in it. In a union, `type` or else `role` tells them apart."""
+
+    json_path: str = ""  # such as "messages[2]"
+    raw: Mapping[str, Any] = field(default_factory=dict)  # as the client wrote it
+
+    @classmethod
+    def deferred_fields(cls) -> Collection[str]:
+        """Those to treat as `Deferred`, though they are not declared so."""
+        return ()
+
+    def path_of(self, key: str) -> str:
+        return _join(self.json_path, key)
+
+    def field_error(self, key: str, problem: str) -> RequestError:
+        return field_error(self.path_of(key), problem)
+
+
+class Skipped(Body):
+    """An object that this server has no use for, whatever it holds. Its type is logged."""
+
+    type: str
+
+
+B = TypeVar("B", bound=Body)
+OTHER = "*"
+
+
+class Fields(NamedTuple):
+    shapes: dict[str, Shape]
+    required: list[str]
+
+
+@cache
+def fields_of(struct: type[Body]) -> Fields:
+    declared = [it for it in structs.fields(struct) if it.name not in Body.__struct_fields__]
+    shapes = {it.name: shape_of(it.type) for it in declared}
+    shapes |= {key: replace(shapes[key], is_deferred=True) for key in struct.deferred_fields()}
+    return Fields(shapes, [it.name for it in declared if it.required])
+
+
+@cache
+def variants_of(union: Shape) -> tuple[str, dict[str | None, Shape]]:
+    """A union's tag, and its structs by tag: None has the default, and `OTHER` takes the rest."""
+    key = ""
+    variants: dict[str | None, Shape] = {}
+    for option in filter(lambda option: option.is_struct, union.parts):
+        shapes, required = fields_of(option.kind)
+        key = "type" if "type" in shapes else "role"
+        words = [*(shapes[key].words or [OTHER]), *([] if key in required else [None])]
+        variants |= dict.fromkeys(words, option)
+    return key, variants
+
+
+def is_refused(option: Shape) -> bool:
+    """Whether it is a struct that is there only to be refused by its `type`."""
+    tag = fields_of(option.kind).shapes.get("type") if option.is_struct else None
+    return bool(tag and tag.refusal)
+
+
+def parse(
+    struct: type[B],
+    values: Mapping[str, Any],
+    *,
+    names: Mapping[str, str] | None = None,
+    ignored: list[str] | None = None,
+) -> B:
+    """`names` renames fields in errors. The paths of unknown fields are added to `ignored`."""
+    return _read_struct(struct, values, "", [] if ignored is None else ignored, names or {})
+
+
+def read(annotation: Any, value: object, name: str) -> Any:
+    """One value, outside any struct."""
+    return _read(shape_of(annotation), value, name, [])
+
+
+def integer_within(value: object, name: str, low: int, high: int | None) -> int:
+    """For a bound that depends on the model or on another field."""
+    return int(_read(Shape(int, meta=Meta(ge=low, le=high)), value, name, []))
+
+
+def token_ids(ids: Collection[Any], name: str, vocab_size: int) -> list[int]:
+    # One check per type, not per id, so that a long list takes no Python loop.
+    types = list(map(type, ids))
+    for kind in set(types):
+        if kind is bool or not issubclass(kind, Integral):
+            raise bad_token_id(name, list(ids)[types.index(kind)], vocab_size)
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise bad_token_id(name, extreme, vocab_size)
+    return list(map(int, ids))
 
 
 def shown(value: object) -> str:
@@ -19,117 +127,138 @@ def shown(value: object) -> str:
     return reprlib.repr(value)
 
 
-class Fields:
-    """Typed access to a mapping. A null is a missing key. `names` renames fields in errors."""
+def field_error(name: str, problem: str, code: str | None = None) -> RequestError:
+    return RequestError(f"{name} {problem}", param=name, code=code)
 
-    def __init__(self, values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> None:
-        self._values = values
-        self._names = names or {}
 
-    def get(self, key: str) -> Any:
-        return self._values.get(key)
+def must_be(name: str, expected: str, value: object) -> RequestError:
+    found = "but is missing" if value is None else f"not {shown(value)}"
+    return field_error(name, f"must be {expected}, {found}")
 
-    def name(self, key: str) -> str:
-        return self._names.get(key, key)
 
-    def error(self, key: str, problem: str, code: str | None = None) -> RequestError:
-        return RequestError(f"{self.name(key)} {problem}", param=self.name(key), code=code)
+def bad_token_id(name: str, value: object, vocab_size: int) -> RequestError:
+    return field_error(name, f"holds {shown(value)}; token ids are from 0 to {vocab_size - 1}")
 
-    def must_be(self, key: str, expected: str) -> RequestError:
-        value = self.get(key)
-        found = "but is missing" if value is None else f"not {shown(value)}"
-        return self.error(key, f"must be {expected}, {found}")
 
-    def boolean(self, key: str, default: bool = False) -> bool:
-        value = self.get(key)
-        if value is None:
-            return default
-        if not isinstance(value, bool):
-            raise self.must_be(key, "true or false")
+def _read(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
+    kind = shape.kind
+    if shape.refusal and (any(value) if isinstance(value, list) else value):
+        raise field_error(name, shape.refusal)
+    if shape.is_deferred:
         return value
+    if value is None and shape.is_struct:
+        value = {}  # so that the error names what it needs
+    if kind is list and shape.meta.min_length and (value is None or value == []):
+        least = "of at least one token id" if shape.item is TOKEN_ID else "with at least one item"
+        raise must_be(name, f"a list {least}", value)
+    if value is None or not shape.takes(value):
+        raise must_be(name, shape.expected, value)
+    if kind is str:
+        return _read_string(shape, value, name)
+    if kind is int or kind is float:
+        return _read_number(shape, value, name)
+    if kind is Literal:
+        if value.lower() not in shape.words:
+            raise must_be(name, shape.expected, value)
+        return value.lower()
+    if kind is Union:
+        return _read(_choose_option(shape, value, name), value, name, ignored)
+    if kind is list:
+        return _read_list(shape, value, name, ignored)
+    return _read_struct(kind, value, name, ignored, {}) if shape.is_struct else value
 
-    def integer(self, key: str, default: T, low: int, high: int | None = None) -> int | T:
-        value = self.get(key)
+
+def _read_string(shape: Shape, value: str, name: str) -> str:
+    meta = shape.meta
+    if meta.max_length is not None and len(value) > meta.max_length:
+        raise field_error(name, f"has {len(value)} characters; the limit is {meta.max_length}")
+    if meta.min_length and not value:
+        raise field_error(name, "is empty")
+    if meta.pattern and not re.fullmatch(meta.pattern, value):
+        raise must_be(name, meta.description or f"a match of {meta.pattern}", value)
+    return well_formed(value)
+
+
+def _read_number(shape: Shape, value: Any, name: str) -> Any:
+    meta = shape.meta
+    is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, Integral)
+    if (  # NaN is within no bounds
+        not isinstance(value, bool)
+        and (is_whole or shape.kind is float)
+        and (meta.ge is None or value >= meta.ge)
+        and (meta.gt is None or value > meta.gt)
+        and (meta.le is None or value <= meta.le)
+        and (meta.lt is None or value < meta.lt)
+    ):
+        return shape.kind(value)
+    raise must_be(name, shape.expected, value)
+
+
+def _read_list(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
+    [item], most = shape.parts, shape.meta.max_length
+    values = [value] if isinstance(value, str) else value
+    if item is not TOKEN_ID and not all(map(item.takes, values)):
+        raise must_be(name, shape.expected, value)
+    longest = item.meta.max_length if item.kind is str else None
+    if most and longest and (len(values) > most or any(len(it) > longest for it in values)):
+        raise field_error(name, f"takes at most {most} strings of {longest} characters")
+    if most and len(values) > most:
+        noun = "token ids" if item is TOKEN_ID else shape.meta.title or "items"
+        raise field_error(name, f"has {len(values)} {noun}; the limit is {most}")
+    if item is TOKEN_ID:
+        return values
+    return [
+        _read(item, it, f"{name}[{index}]" if isinstance(it, dict) else name, ignored)
+        for index, it in enumerate(values)
+    ]
+
+
+def _read_struct(
+    struct: type[B],
+    values: Mapping[str, Any],
+    path: str,
+    ignored: list[str],
+    names: Mapping[str, str],
+) -> B:
+    shapes, required = fields_of(struct)
+    checked, unknown = {}, []
+    for key, value in values.items():
         if value is None:
-            return default
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if not _is_integer(value) or value < low or (high is not None and value > high):
-            span = f"of at least {low}" if high is None else f"from {low} to {high}"
-            raise self.must_be(key, f"an integer {span}")
-        return int(value)
-
-    def number(
-        self, key: str, default: float, low: float, high: float, *, above_low: bool = False
-    ) -> float:
-        value = self.get(key)
-        if value is None:
-            return default
-        if not is_number_within(value, low, high) or (above_low and value == low):
-            span = f"above {low:g} and at most" if above_low else f"from {low:g} to"
-            raise self.must_be(key, f"a number {span} {high:g}")
-        return float(value)
-
-    def string(self, key: str, default: T, max_chars: float = math.inf) -> str | T:
-        value = self.get(key)
-        if value is None:
-            return default
-        if not isinstance(value, str):
-            raise self.must_be(key, "a string")
-        if len(value) > max_chars:
-            raise self.error(key, f"has {len(value)} characters; the limit is {max_chars}")
-        return well_formed(value)
-
-    def strings(self, key: str, max_items: int, max_chars: int) -> list[str]:
-        """One string or a list of them. Empty ones are left out."""
-        value = self.get(key)
-        items = [] if value is None else [value] if isinstance(value, str) else value
-        if not isinstance(items, list | tuple) or not all(isinstance(i, str) for i in items):
-            raise self.must_be(key, "a string or a list of strings")
-        if len(items) > max_items or any(len(item) > max_chars for item in items):
-            raise self.error(key, f"takes at most {max_items} strings of {max_chars} characters")
-        return [well_formed(item) for item in items if item]
-
-    def token_ids(self, key: str, vocab_size: int, max_items: float = math.inf) -> list[int]:
-        ids = self.get(key)
-        if ids is None:
-            return []
-        if not isinstance(ids, list | tuple | set):
-            raise self.must_be(key, "a list of token ids")
-        if len(ids) > max_items:
-            raise self.error(key, f"has {len(ids)} token ids; the limit is {max_items}")
-        # One check per type, not per id, so that a long list takes no Python loop.
-        types = list(map(type, ids))
-        for kind in set(types):
-            if kind is bool or not issubclass(kind, Integral):
-                raise self.bad_token_id(key, list(ids)[types.index(kind)], vocab_size)
-        for extreme in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= extreme < vocab_size:
-                raise self.bad_token_id(key, extreme, vocab_size)
-        return list(map(int, ids))
-
-    def bad_token_id(self, key: str, value: object, vocab_size: int) -> RequestError:
-        return self.error(key, f"holds {shown(value)}; token ids are from 0 to {vocab_size - 1}")
-
-    def mapping(self, key: str) -> dict[Any, Any]:
-        value = self.get(key)
-        if value is None:
-            return {}
-        if not isinstance(value, dict):
-            raise self.must_be(key, "an object")
-        return value
+            continue
+        if shape := shapes.get(key):
+            checked[key] = _read(shape, value, names.get(key) or _join(path, key), ignored)
+        else:
+            unknown.append(key)
+    for key in required:
+        if key not in checked:
+            checked[key] = _read(shapes[key], None, _join(path, key), ignored)
+    if issubclass(struct, Skipped):
+        unknown = [f"type={checked['type']}"]
+    if unknown:
+        any_index = re.sub(r"\[\d+\]", "[]", path)
+        ignored += (_join(any_index, key) for key in unknown)
+    return struct(json_path=path, raw=values, **checked)
 
 
-def is_nested(value: object) -> bool:
-    """Whether it is a list of lists, going by its first item."""
-    return isinstance(value, list) and any(isinstance(item, list) for item in value[:1])
+def _choose_option(union: Shape, value: Any, name: str) -> Shape:
+    """By the value's type. Among lists its first item decides, and among structs its tag."""
+    key, variants = variants_of(union)
+    if variants and isinstance(value, dict):
+        word = value.get(key)
+        tag = None if word is None else word.lower() if isinstance(word, str) else OTHER
+        if option := variants.get(tag) or variants.get(OTHER):
+            return option
+        if value or union.parts[-1].kind is not dict:  # which stands for the empty object
+            words = [it for it, option in variants.items() if it and not is_refused(option)]
+            raise must_be(
+                _join(name, key), union.meta.description or f"one of {', '.join(words)}", word
+            )
+        return union.parts[-1]
+    options = [option for option in union.parts if option.takes(value)]
+    if len(options) > 1 and isinstance(value, list):
+        return next((it for it in options if value and it.parts[0].takes(value[0])), options[-1])
+    return options[0]
 
 
-def is_number_within(value: Any, low: float, high: float) -> bool:
-    """False for NaN, too."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    return is_number and bool(low <= value <= high)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

@@ -1,9 +1,22 @@
 """The one request that every API translates to."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from treadle import limits
+from treadle.errors import RequestError
+from treadle.frontend.fields import field_error
+from treadle.frontend.shapes import TokenId
 
 TRACE_HEADERS = ("traceparent", "tracestate")
+
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+LogprobStart = Annotated[int, Meta(ge=-1)]
+LogprobTokenIds = Annotated[list[TokenId], Meta(max_length=limits.MAX_LOGPROB_TOKEN_IDS)]
 
 
 @dataclass(kw_only=True)
@@ -11,23 +24,34 @@ class GenerateInput:
     """One prompt, as text or as token ids, not yet validated."""
 
     text: str | None = None
-    input_ids: list[int] | None = None
+    input_ids: list[TokenId] | None = None
     # With `input_ids` from a chat template: the text they stand for, for plug-ins to read.
     rendered_text: str | None = None
-    # SGLang's names, `n` included. A missing key or None takes the default.
+    # The fields of `SamplingParams`. A missing key or None takes the default.
     sampling_params: dict[str, Any] = field(default_factory=dict)
     # What the caller's API calls a field, where it differs, so that errors use the caller's word.
     field_names: dict[str, str] = field(default_factory=dict)
     # A Lark grammar for the whole reply, in which `@answer` is the grammar of `sampling_params`.
     grammar_frame: str | None = None
-    rid: str | None = None
+    rid: Name | None = None
     stream: bool = False
     return_logprob: bool = False
-    logprob_start_len: int = -1
-    top_logprobs_num: int = 0
-    token_ids_logprob: list[int] | None = None
-    priority: int = 0
-    cache_salt: str = ""
+    logprob_start_len: LogprobStart = -1
+    top_logprobs_num: TopLogprobs = 0
+    token_ids_logprob: LogprobTokenIds | None = None
+    priority: Priority = 0
+    cache_salt: Annotated[str, Meta(max_length=2 * limits.MAX_NAME_CHARS + 1)] = ""
     is_chat: bool = False  # the reply starts afresh instead of continuing the prompt's text
     return_text: bool = True
     trace_headers: dict[str, str] = field(default_factory=dict)
+
+    def name_of(self, key: str) -> str:
+        return self.field_names.get(key, key)
+
+    def error(self, key: str, problem: str, code: str | None = None) -> RequestError:
+        return field_error(self.name_of(key), problem, code)
+
+
+def join_salts(cache_salt: str, extra_key: str) -> str:
+    """SGLang has two fields for it, and both count."""
+    return f"{cache_salt}\0{extra_key}".rstrip("\0")

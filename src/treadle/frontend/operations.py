@@ -1,26 +1,42 @@
 """Asking about the engine and changing it, for the native routes, gRPC and `Engine` alike."""
 
 import asyncio
-from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
-from treadle import limits
 from treadle.checkpoint.model_files import fetch_weights
 from treadle.errors import ModelError
-from treadle.frontend.fields import Fields
+from treadle.frontend.fields import Body, integer_within, must_be
+from treadle.frontend.inputs import Name
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.messages import Abort, GetLoad, Load, Pause, PauseMode, UpdateWeights
 from treadle.units import GIB
 from treadle.version import treadle_version
 
-UPDATE_FIELDS = frozenset(
-    ("model_path", "load_format", "weight_version", "abort_all_requests", "flush_cache")
-)
-_MAX_PATH_CHARS = 4096
+_MODEL_PATH = "a folder, a GGUF file or a hub id"
 _INT32_MAX = 2**31 - 1  # what gRPC's field holds
+
+
+class AbortRequest(Body):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class PauseRequest(Body):
+    mode: Annotated[PauseMode, Meta(description="abort, retract or in_place")] = "abort"
+
+
+class UpdateWeightsRequest(Body):
+    model_path: Annotated[str, Meta(max_length=4096, description=_MODEL_PATH)]
+    load_format: Annotated[
+        Literal["auto", "safetensors"], Meta(description="auto or safetensors")
+    ] = "auto"
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+    flush_cache: Annotated[bool, Meta(extra_json_schema={"enum": [True]})] = True
 
 
 async def get_load(manager: TokenizerManager) -> Load:
@@ -31,7 +47,8 @@ async def load_report(manager: TokenizerManager, dp_rank: int | None = None) -> 
     """What gateways balance by: the load of each replica, or of one, and of all together."""
     load = await get_load(manager)
     replicas = load.replicas or [load]
-    dp_rank = Fields({"dp_rank": dp_rank}).integer("dp_rank", None, 0, len(replicas) - 1)
+    if dp_rank is not None:
+        integer_within(dp_rank, "dp_rank", 0, len(replicas) - 1)
     ranks = range(len(replicas)) if dp_rank is None else [dp_rank]
     return {
         "timestamp": datetime.now(UTC).isoformat(),
@@ -114,37 +131,32 @@ def _state(manager: TokenizerManager, memory: dict[str, float], load: Load) -> d
     return state
 
 
-async def abort(manager: TokenizerManager, values: Mapping[str, Any]) -> None:
+async def abort(manager: TokenizerManager, body: AbortRequest) -> None:
     """End the requests with exactly this `rid`, or with `abort_all` all of them."""
-    fields = Fields(values)
-    rid, abort_all = fields.string("rid", ""), fields.boolean("abort_all")
-    if not (rid or abort_all):
-        raise fields.error("rid", "is needed, unless abort_all is true")
-    await manager.control(Abort(rid=None if abort_all else rid))
+    if not (body.rid or body.abort_all):
+        raise body.field_error("rid", "is needed, unless abort_all is true")
+    await manager.control(Abort(rid=None if body.abort_all else body.rid))
 
 
-async def pause(manager: TokenizerManager, mode: Any) -> None:
-    if mode not in (None, *get_args(PauseMode)):
-        raise Fields({"mode": mode}).must_be("mode", "abort, retract or in_place")
-    await manager.control(Pause(mode=mode or "abort"))
+async def pause(manager: TokenizerManager, body: PauseRequest) -> None:
+    await manager.control(Pause(mode=body.mode))
 
 
 async def update_weights_from_disk(
-    manager: TokenizerManager, values: Mapping[str, Any]
+    manager: TokenizerManager, body: UpdateWeightsRequest
 ) -> tuple[bool, str, int]:
     """Return whether it worked, why or why not, and how many requests waited for it."""
-    fields = Fields(values)
-    model_path = fields.string("model_path", "", _MAX_PATH_CHARS)
+    model_path = body.model_path
     if not model_path or not model_path.isprintable():
-        raise fields.must_be("model_path", "a folder, a GGUF file or a hub id")
-    if fields.string("load_format", "auto") not in ("auto", "safetensors"):
-        raise fields.must_be("load_format", "auto or safetensors")
-    if not fields.boolean("flush_cache", True):
-        raise fields.error("flush_cache", "cannot be false: the cache holds the old weights' work")
+        raise must_be("model_path", _MODEL_PATH, model_path)
+    if not body.flush_cache:
+        raise body.field_error(
+            "flush_cache", "cannot be false: the cache holds the old weights' work"
+        )
     call = UpdateWeights(
         model_path=model_path,
-        weight_version=fields.string("weight_version", None, limits.MAX_NAME_CHARS),
-        abort_all_requests=fields.boolean("abort_all_requests"),
+        weight_version=body.weight_version,
+        abort_all_requests=body.abort_all_requests,
     )
     try:
         await asyncio.to_thread(fetch_weights, model_path)  # a download must not stop the steps

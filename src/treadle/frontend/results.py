@@ -1,64 +1,83 @@
 """SGLang's request and result shapes, which `/generate` and `Engine` share."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator
+from typing import Any, TypeVar
 
 from treadle import limits
-from treadle.frontend.fields import Fields, is_nested
+from treadle.frontend.fields import Body, field_error, fields_of, read
 from treadle.frontend.generation import Generation, Sequence
-from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.inputs import (
+    GenerateInput,
+    LogprobStart,
+    LogprobTokenIds,
+    Name,
+    Priority,
+    TopLogprobs,
+    join_salts,
+)
+from treadle.frontend.sampling_params import SamplingParams
+from treadle.frontend.shapes import Deferred, TokenId, Unsupported
 from treadle.frontend.tokenizer_manager import TokenizerManager
-from treadle.frontend.validation import read_cache_salt
 from treadle.messages import Finish, Output, TokenLogprob
 from treadle.text.tokenizer import Tokenizer
 
 Result = dict[str, Any]
 
 DEFAULT_MAX_NEW_TOKENS = 128
-_UNSUPPORTED = (
-    *("input_embeds", "image_data", "audio_data", "video_data", "lora_path", "session_params"),
-    *("return_hidden_states", "return_routed_experts", "custom_logit_processor"),
-    "data_parallel_rank",
-)
-_PER_PROMPT = (
-    *("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"),
-    *("priority", "cache_salt", "extra_key", "rid"),
-)
-GENERATE_FIELDS = frozenset(
-    (
-        *("text", "input_ids", "stream", "token_ids_logprob", "return_text_in_logprobs"),
-        *_PER_PROMPT,
-        *_UNSUPPORTED,
-    )
-)
+
+T = TypeVar("T")
+# One value for all prompts, or a list with one for each. It is checked as each prompt's own.
+PerPrompt = Deferred[T | list[T] | None]
+
+
+class GenerateRequest(Body):
+    text: PerPrompt[str] = None
+    input_ids: PerPrompt[list[TokenId]] = None
+    sampling_params: PerPrompt[SamplingParams] = None
+    rid: PerPrompt[Name] = None
+    return_logprob: PerPrompt[bool] = None
+    logprob_start_len: PerPrompt[LogprobStart] = None
+    top_logprobs_num: PerPrompt[TopLogprobs] = None
+    token_ids_logprob: PerPrompt[LogprobTokenIds] = None
+    priority: PerPrompt[Priority] = None
+    cache_salt: PerPrompt[Name] = None
+    extra_key: PerPrompt[Name] = None
+    stream: bool = False
+    return_text_in_logprobs: bool = False
+    input_embeds: Unsupported = None
+    image_data: Unsupported = None
+    audio_data: Unsupported = None
+    video_data: Unsupported = None
+    lora_path: Unsupported = None
+    session_params: Unsupported = None
+    return_hidden_states: Unsupported = None
+    return_routed_experts: Unsupported = None
+    custom_logit_processor: Unsupported = None
+    data_parallel_rank: Unsupported = None
 
 
 class GenerateCall:
-    """The fields of `/generate`. `names` renames them in errors; `bounded` is `submit`'s."""
+    """`names` renames fields in errors, and `bounded` is `submit`'s."""
 
     def __init__(
         self,
-        values: Mapping[str, Any],
+        body: GenerateRequest,
         *,
         names: dict[str, str] | None = None,
         trace_headers: dict[str, str] | None = None,
         bounded: bool = True,
     ) -> None:
-        fields = Fields(values, names)
-        for key in _UNSUPPORTED:
-            value = fields.get(key)
-            if any(value) if isinstance(value, list) else value:
-                raise fields.error(key, "is not supported")
-        self.stream = fields.boolean("stream")
-        self._text_in_logprobs = fields.boolean("return_text_in_logprobs")
+        self.stream = body.stream
+        self._text_in_logprobs = body.return_text_in_logprobs
         self._bounded = bounded
-        batch_size = _batch_size(fields, bounded)
-        self._is_batch = batch_size is not None
-        items = [values] if batch_size is None else _split_batch(fields, batch_size)
-        self.inputs = [_to_input(item, names or {}, trace_headers or {}) for item in items]
-        for request in self.inputs:
-            request.stream = self.stream
+        names, shapes = names or {}, fields_of(GenerateRequest).shapes
+        values = {key: getattr(body, key) for key, shape in shapes.items() if shape.is_deferred}
+        size = _batch_size(values, names, bounded)
+        self._is_batch = size is not None
+        shared = {"stream": body.stream, "field_names": names, "trace_headers": trace_headers or {}}
+        rows = [values] if size is None else _split_batch(values, names, size)
+        self.inputs = [_to_input(row | shared) for row in rows]
 
     async def submit(self, manager: TokenizerManager) -> Generation:
         return await manager.submit(self.inputs, bounded=self._bounded)
@@ -88,55 +107,41 @@ class GenerateCall:
         return _ResultBuilder(sequence, manager.tokenizer if self._text_in_logprobs else None)
 
 
-def _batch_size(fields: Fields, bounded: bool) -> int | None:
-    text, input_ids = fields.get("text"), fields.get("input_ids")
-    if not isinstance(text, list) and not is_nested(input_ids):
+def _batch_size(values: dict[str, Any], names: dict[str, str], bounded: bool) -> int | None:
+    text, ids = values["text"], values["input_ids"]
+    is_nested = isinstance(ids, list) and ids and isinstance(ids[0], list)
+    if not (isinstance(text, list) or is_nested):
         return None
     key = "text" if isinstance(text, list) else "input_ids"
-    size = len(fields.get(key))
+    name, size = names.get(key, key), len(values[key])
     if not size:
-        raise fields.error(key, "is empty")
+        raise field_error(name, "is empty")
     if bounded and size > limits.MAX_SEQUENCES:
-        raise fields.error(key, f"has {size} prompts; the limit is {limits.MAX_SEQUENCES}")
+        raise field_error(name, f"has {size} prompts; the limit is {limits.MAX_SEQUENCES}")
     return size
 
 
-def _split_batch(fields: Fields, size: int) -> list[dict[str, Any]]:
-    """Each field holds one value for all prompts, or a list with one for each."""
+def _split_batch(values: dict[str, Any], names: dict[str, str], size: int) -> list[dict[str, Any]]:
     columns = {}
-    for key in ("text", "input_ids", "token_ids_logprob", *_PER_PROMPT):
-        value = fields.get(key)
+    for key, value in values.items():
         if key == "rid" and isinstance(value, str):
             value = [f"{value}_{i}" for i in range(size)]
         is_column = isinstance(value, list)
         if is_column and key == "token_ids_logprob":
             is_column = any(item is None or isinstance(item, list) for item in value)
         if is_column and len(value) != size:
-            raise fields.error(key, f"has {len(value)} items for {size} prompts")
+            raise field_error(names.get(key, key), f"has {len(value)} items for {size} prompts")
         columns[key] = value if is_column else [value] * size
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _to_input(
-    item: Mapping[str, Any], names: dict[str, str], trace_headers: dict[str, str]
-) -> GenerateInput:
-    fields = Fields(item, names)
-    return GenerateInput(
-        text=item.get("text"),
-        input_ids=item.get("input_ids"),
-        # A null, unlike a missing key, lifts the limit.
-        sampling_params={"max_new_tokens": DEFAULT_MAX_NEW_TOKENS}
-        | fields.mapping("sampling_params"),
-        field_names=names,
-        rid=item.get("rid"),
-        return_logprob=fields.boolean("return_logprob"),
-        logprob_start_len=fields.integer("logprob_start_len", -1, -1),
-        top_logprobs_num=fields.integer("top_logprobs_num", 0, 0, limits.MAX_TOP_LOGPROBS),
-        token_ids_logprob=item.get("token_ids_logprob"),
-        priority=fields.integer("priority", 0, -(2**63), 2**63 - 1),
-        cache_salt=read_cache_salt(fields),
-        trace_headers=trace_headers,
-    )
+def _to_input(row: dict[str, Any]) -> GenerateInput:
+    given = {key: value for key, value in row.items() if value is not None}
+    salts = [read(Name, given.pop(key, ""), key) for key in ("cache_salt", "extra_key")]
+    params = read(dict, given.pop("sampling_params", {}), "sampling_params")
+    # A null, unlike a missing key, lifts the limit.
+    params = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS} | params
+    return GenerateInput(**given, sampling_params=params, cache_salt=join_salts(*salts))
 
 
 class _ResultBuilder:

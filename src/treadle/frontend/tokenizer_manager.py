@@ -19,7 +19,7 @@ from treadle.errors import RequestError, UnavailableError
 from treadle.frontend.constraints import compile_grammar
 from treadle.frontend.generation import Generation, Observer, Sequence
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.validation import BatchSize, Validator, own_fields
+from treadle.frontend.validation import BatchSize, Validator
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (
@@ -198,13 +198,13 @@ class TokenizerManager:
 
     async def _sequences_of(self, request: GenerateInput, received_at: float) -> list[Sequence]:
         request = copy.copy(request)
-        self._validator.check_prompt(request)
+        self._validator.check_input(request)
         await self._refuse_huge_text(request)
         if type(self).prepare_request is not TokenizerManager.prepare_request:
             request = await self.prepare_request(request)
             if not isinstance(request, GenerateInput):
                 raise TypeError(f"prepare_request must return the request, not {request!r}")
-            self._validator.check_prompt(request)
+            self._validator.check_input(request)
         options = self._validator.options(request)
         input_ids = self._validator.fit(request, options, await self._input_ids(request))
         sampling = options.sampling
@@ -216,15 +216,15 @@ class TokenizerManager:
                 stream_interval=options.stream_interval,
                 request=TokenizedRequest(
                     key=f"{os.getpid()}-{next(self._serials)}",
-                    rid=options.rid or uuid.uuid4().hex,
+                    rid=request.rid or uuid.uuid4().hex,
                     reply_to=self._address,
                     input_ids=input_ids,
                     sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + i) % 2**64),
                     logprobs=options.logprobs,
                     text=options.text,
-                    stream=bool(request.stream),
-                    priority=options.priority,
-                    cache_salt=options.cache_salt,
+                    stream=request.stream,
+                    priority=request.priority,
+                    cache_salt=request.cache_salt,
                     custom_params=options.custom_params,
                 ),
             )
@@ -247,7 +247,7 @@ class TokenizerManager:
         ids = await self.tokenize(text)
         # A tokenizer can have tokens that its model lacks.
         if ids and not 0 <= min(ids) <= max(ids) < self.model_config.vocab_size:
-            raise own_fields(request).error("text", "holds a token that the model does not have")
+            raise request.error("text", "holds a token that the model does not have")
         return ids
 
     def _listen(self) -> asyncio.AbstractEventLoop:

@@ -11,8 +11,9 @@ from treadle.args.flags import flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
 from treadle.frontend import operations, scoring
-from treadle.frontend.fields import Fields
-from treadle.frontend.results import GENERATE_FIELDS, GenerateCall, Result
+from treadle.frontend.fields import fields_of, parse, read, token_ids
+from treadle.frontend.results import GenerateCall, GenerateRequest, Result
+from treadle.frontend.shapes import TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch import hooks
 from treadle.launch.engine_thread import EngineThread, Source, Stream
@@ -120,7 +121,8 @@ class Engine:
 
     def detokenize(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         manager = self.tokenizer_manager
-        ids = Fields({"tokens": tokens}).token_ids("tokens", manager.model_config.vocab_size)
+        ids = [] if tokens is None else read(list[TokenId], tokens, "tokens")
+        ids = token_ids(ids, "tokens", manager.model_config.vocab_size)
         return manager.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def get_server_info(self) -> dict[str, Any]:
@@ -137,11 +139,12 @@ class Engine:
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """End the requests with exactly this `rid`, or all of them."""
-        values = {"rid": rid, "abort_all": abort_all}
-        self._thread.call(operations.abort(self.tokenizer_manager, values))
+        body = parse(operations.AbortRequest, {"rid": rid, "abort_all": abort_all})
+        self._thread.call(operations.abort(self.tokenizer_manager, body))
 
     def pause_generation(self, mode: PauseMode = "abort") -> None:
-        self._thread.call(operations.pause(self.tokenizer_manager, mode))
+        body = parse(operations.PauseRequest, {"mode": mode})
+        self._thread.call(operations.pause(self.tokenizer_manager, body))
 
     def continue_generation(self) -> None:
         self._thread.call(self.tokenizer_manager.control(Continue()))
@@ -161,8 +164,8 @@ class Engine:
             "weight_version": weight_version,
             "abort_all_requests": abort_all_requests,
         }
-        manager = self.tokenizer_manager
-        return self._thread.call(operations.update_weights_from_disk(manager, values))
+        body = parse(operations.UpdateWeightsRequest, values)
+        return self._thread.call(operations.update_weights_from_disk(self.tokenizer_manager, body))
 
     def shutdown(self) -> None:
         """End this engine's processes, and no others. Open requests raise `EngineError`."""
@@ -183,8 +186,8 @@ class Engine:
 
     async def _score(self, *values: object) -> list[list[float]]:
         names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")
-        result = await scoring.score(self.tokenizer_manager, dict(zip(names, values, strict=True)))
-        return result.scores
+        body = parse(scoring.ScoreRequest, dict(zip(names, values, strict=True)))
+        return (await scoring.score(self.tokenizer_manager, body)).scores
 
 
 @asynccontextmanager
@@ -200,12 +203,11 @@ def _generate_call(
     prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
 ) -> GenerateCall:
     trace_headers = fields.pop("trace_headers", None)
-    for name in fields.keys() - (GENERATE_FIELDS - {"text"}):
+    for name in fields.keys() - (fields_of(GenerateRequest).shapes.keys() - {"text"}):
         raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
     values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}
-    return GenerateCall(
-        values, names={"text": "prompt"}, trace_headers=trace_headers, bounded=False
-    )
+    body = parse(GenerateRequest, values)
+    return GenerateCall(body, names={"text": "prompt"}, trace_headers=trace_headers, bounded=False)
 
 
 def _check_server_settings(server_args: ServerArgs) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,13 +12,14 @@ from starlette.responses import Response
 
 from treadle import limits
 from treadle.errors import RequestError
-from treadle.frontend.fields import shown
+from treadle.frontend.fields import Body, parse, shown
 from treadle.frontend.inputs import TRACE_HEADERS
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.server.json_body import parse_object
 from treadle.text.unicode import well_formed
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 logger = logging.getLogger(__name__)
 
 _INLINE_BYTES = 2**16
@@ -50,10 +51,29 @@ def note_ignored_fields(keys: Iterable[str]) -> None:
             logger.warning("Ignoring the unknown request field %s", key)
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    """The body as an object, whatever its content type. An empty body is an empty object."""
-    body = await _read_body(request)
-    return await compute(partial(parse_object, body), is_heavy=len(body) > _INLINE_BYTES)
+def with_body(
+    handler: Callable[[Request, B], Awaitable[Response]],
+) -> Callable[[Request], Awaitable[Response]]:
+    """Make a route of a function whose `body` is annotated with a struct, which OpenAPI shows.
+
+    The body is read as JSON, whatever its content type.
+    """
+    struct: type[B] = handler.__annotations__["body"]
+
+    def read(data: bytes) -> B:
+        ignored: list[str] = []
+        body = parse(struct, parse_object(data), ignored=ignored)
+        note_ignored_fields(ignored)
+        return body
+
+    async def endpoint(request: Request) -> Response:
+        is_heavy = has_large_body(request)
+        body = await compute(partial(read, await _read_body(request)), is_heavy=is_heavy)
+        return await handler(request, body)
+
+    endpoint.__name__, endpoint.__doc__ = handler.__name__, handler.__doc__
+    endpoint.body_type = struct  # type: ignore[attr-defined]
+    return endpoint
 
 
 def has_large_body(request: Request) -> bool:

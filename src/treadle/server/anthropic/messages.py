@@ -17,8 +17,8 @@ from treadle.frontend.chat import (
     encode_chat,
 )
 from treadle.server import http, streams
-from treadle.server.anthropic.request import read_call
-from treadle.server.chat_body import read_body, run_chat
+from treadle.server.anthropic.request import MessagesRequest
+from treadle.server.chats import run_chat
 from treadle.text.unicode import well_formed
 
 Json = dict[str, Any]
@@ -33,8 +33,10 @@ _ERROR_TYPES = {
 _STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 
 
-async def create_message(request: Request) -> Response:
-    chat, settings = await read_body(request, read_call)
+@http.with_body
+async def create_message(request: Request, body: MessagesRequest) -> Response:
+    settings = body.to_input()
+    chat = await http.compute(body.to_chat, is_heavy=http.has_large_body(request))
     started = await run_chat(request, chat, settings)
     model = http.model_name(request)
     message = {"id": settings.rid, "type": "message", "role": "assistant", "model": model}
@@ -47,8 +49,9 @@ async def create_message(request: Request) -> Response:
     )
 
 
-async def count_tokens(request: Request) -> Response:
-    chat, _ = await read_body(request, read_call)
+@http.with_body
+async def count_tokens(request: Request, body: MessagesRequest) -> Response:
+    chat = await http.compute(body.to_chat, is_heavy=http.has_large_body(request))
     manager, templates = http.get_manager(request), request.app.state.template_manager
     _, ids = await encode_chat(manager, templates, chat, "prompt", MAX_COUNTED_TOKENS)
     return http.json_response({"input_tokens": len(ids)})

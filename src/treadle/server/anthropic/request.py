@@ -1,119 +1,226 @@
-"""From the body of `/v1/messages` to a `Chat`."""
+"""The body of `/v1/messages`, and from it to a `Chat`."""
+
+# ruff: noqa: RUF012 (msgspec copies empty defaults)
 
 import secrets
+from typing import Annotated, Any, Literal
 
-from treadle.chat.conversation import Chat, Message, Role, Tool, ToolCall
-from treadle.frontend.inputs import GenerateInput
-from treadle.server import http
-from treadle.server.chat_body import Body, check_tools, read_input, read_tool, set_schema
+from msgspec import Meta, field
 
-_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
+from treadle.chat.conversation import Chat, Message, ToolCall
+from treadle.frontend.api_request import (
+    ApiRequest,
+    Content,
+    Items,
+    JsonSchema,
+    NonEmptyItems,
+    ToolSpec,
+    check_tools,
+    set_schema,
+    text_of,
+)
+from treadle.frontend.fields import Body, Skipped
+from treadle.frontend.inputs import GenerateInput, Name
+from treadle.frontend.sampling_params import Count, Stops
+
 # Claude Code's first system block. It differs in each request, and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_FITS_HERE = Meta(description="a kind of text that fits here (this server reads no images)")
 
 
-def read_call(body: Body) -> tuple[Chat, GenerateInput]:
+class _Block(Body):
+    cache_control: Any = None  # every prefix is cached
+    signature: Any = None
+
+    def as_text(self) -> str:
+        """What it adds to the text of its turn."""
+        return ""
+
+
+class TextBlock(_Block):
+    type: Literal["text"]
+    text: str
+
+    def as_text(self) -> str:
+        return self.text
+
+
+class ToolReference(_Block):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def as_text(self) -> str:
+        return self.tool_name
+
+
+class SearchResult(_Block):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: "TextBlocks" = ""
+
+    def as_text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.source, text_of(self.content))))
+
+
+class TextSource(Body):
+    type: Literal["text"]
+    data: str
+    media_type: Any = None
+
+
+class ContentSource(Body):
+    type: Literal["content"]
+    content: "TextBlocks" = ""
+
+
+class Document(_Block):
+    type: Literal["document"]
+    source: TextSource | ContentSource
+    title: str = ""
+    context: str = ""
+
+    def as_text(self) -> str:
+        source = self.source
+        text = source.data if isinstance(source, TextSource) else text_of(source.content)
+        return "\n".join(filter(None, (self.title, self.context, text)))
+
+
+_Text = TextBlock | ToolReference | SearchResult | Document
+TextBlocks = Content[Annotated[_Text, _FITS_HERE]]
+
+
+class Thinking(_Block):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class RedactedThinking(_Block):
+    type: Literal["redacted_thinking"]
+
+
+class ToolUse(_Block):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] = {}
+
+
+class ToolResult(_Block):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: TextBlocks = ""
+    is_error: bool = False
+
+
+class UserTurn(Body):
+    role: Literal["user"]
+    content: Content[Annotated[_Text | Thinking | RedactedThinking | ToolResult, _FITS_HERE]]
+
+
+class AssistantTurn(Body):
+    role: Literal["assistant"]
+    content: Content[Annotated[_Text | Thinking | RedactedThinking | ToolUse, _FITS_HERE]]
+
+
+class SystemTurn(Body):
+    role: Literal["system"]
+    content: Content[Annotated[_Text | Thinking | RedactedThinking, _FITS_HERE]]
+
+
+class ClientTool(ToolSpec):
+    """Any other type is one of Anthropic's own tools, which come without a schema."""
+
+    type: Literal["custom"] = "custom"
+    input_schema: dict[str, Any] = {}
+    cache_control: Any = None
+
+
+class ToolMode(Body):
+    type: Literal["auto", "any", "none"] = "auto"
+    disable_parallel_tool_use: bool = False
+
+
+class NamedTool(Body):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Body):
+    type: str = ""
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    schema: JsonSchema
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(ApiRequest):
     # Clients know when to shorten their history by the words "prompt is too long".
-    settings = read_input(
-        body, "prompt", {"max_new_tokens": "max_tokens", "stop": "stop_sequences"}
-    )
-    settings.rid = body.string("rid", "") or f"msg_{secrets.token_hex(12)}"
-    chat = Chat(
-        messages=_messages(body),
-        tools=[tool for item in body.children("tools") if (tool := _tool(item))],
-        template_kwargs=body.mapping("chat_template_kwargs"),
-    )
-    last = chat.messages[-1]
-    chat.continue_final_message = last.role == "assistant" and not last.tool_calls
-    output = body.child("output_config")
-    if output.get("format") is not None:
-        form = output.child("format")
-        form.choice("type", ["json_schema"])
-        set_schema(settings, form, "schema", form.get("schema"))
-    chat.hint_effort(output.string("effort", None))
-    if thinking := body.child("thinking").string("type", None):
-        chat.template_hints["enable_thinking"] = thinking != "disabled"
-    _read_tool_choice(body.child("tool_choice"), chat)
-    check_tools(body, chat)
-    return chat, settings
+    PROMPT_NAME = "prompt"
+    SAMPLING_ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"}
 
+    messages: NonEmptyItems[UserTurn | AssistantTurn | SystemTurn]
+    system: TextBlocks = ""
+    rid: Name = ""
+    max_tokens: Count | None = None
+    stop_sequences: Stops = []
+    tools: Items[ClientTool | Skipped] = []
+    tool_choice: ToolMode | NamedTool = field(default_factory=ToolMode)
+    thinking: ThinkingConfig = field(default_factory=ThinkingConfig)
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    chat_template_kwargs: dict[str, Any] = {}
 
-def _messages(body: Body) -> list[Message]:
-    system = body.content("system", _system_text)
-    system = _without_billing_header(system)
-    messages = [Message("system", system)] if system else []
-    for item in body.children("messages", required=True):
-        role = _ROLES[item.choice("role", _ROLES)]
-        if isinstance(item.get("content"), list):
-            messages += _turns(role, item.children("content"))
+    def to_input(self) -> GenerateInput:
+        request = super().to_input()
+        request.rid = self.rid or f"msg_{secrets.token_hex(12)}"
+        if form := self.output_config.format:
+            set_schema(request, form.path_of("schema"), form.schema)
+        return request
+
+    def to_chat(self) -> Chat:
+        system, choice = self._system_text(), self.tool_choice
+        messages = [Message("system", system)] if system else []
+        messages += (message for turn in self.messages for message in _messages(turn))
+        chat = Chat(
+            messages=messages,
+            tools=[it.to_tool("input_schema") for it in self.tools if isinstance(it, ClientTool)],
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            template_kwargs=self.chat_template_kwargs,
+        )
+        chat.hint_effort(self.output_config.effort)
+        if self.thinking.type:
+            chat.template_hints["enable_thinking"] = self.thinking.type != "disabled"
+        if isinstance(choice, NamedTool):
+            chat.force_call(choice.name)
         else:
-            messages.append(Message(role, item.text("content")))
-    return messages
+            chat.tool_choice = "required" if choice.type == "any" else choice.type
+        check_tools(chat)
+        return chat
+
+    def _system_text(self) -> str:
+        system = self.system
+        texts = [system] if isinstance(system, str) else [block.as_text() for block in system]
+        kept = (it.partition("\n")[2] if it.startswith(_BILLING_HEADER) else it for it in texts)
+        return "\n".join(filter(None, kept))
 
 
-def _system_text(block: Body) -> str:
-    return _without_billing_header(_text(block))
-
-
-def _without_billing_header(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
-
-
-def _turns(role: Role, blocks: list[Body]) -> list[Message]:
+def _messages(turn: UserTurn | AssistantTurn | SystemTurn) -> list[Message]:
     """A user's tool results become turns of their own, ahead of the text beside them."""
-    turn, results, texts = Message(role), [], []
-    for block in blocks:
-        kind = block.get("type")
-        block.skip("cache_control", "signature")
-        if kind == "tool_result" and role == "user":
-            text = block.content("content", _text)
-            text = f"Error: {text}" if block.boolean("is_error") else text
-            results.append(Message("tool", text, tool_call_id=block.text("tool_use_id")))
-        elif kind == "tool_use" and role == "assistant":
-            call = ToolCall(block.text("id"), block.text("name"), block.mapping("input"))
-            turn.tool_calls.append(call)
-        elif kind == "thinking":
-            turn.reasoning += block.text("thinking")
-        elif kind != "redacted_thinking":
-            texts.append(_text(block))
-    turn.content = "\n".join(filter(None, texts))
-    return results if results and not turn.content else [*results, turn]
-
-
-def _text(block: Body) -> str:
-    kind = block.get("type")
-    block.skip("cache_control")  # every prefix is cached
-    if kind == "text":
-        return block.text("text")
-    if kind == "tool_reference":
-        return block.text("tool_name")
-    if kind == "search_result":
-        parts = [block.text("title"), block.text("source"), block.content("content", _text)]
-    elif kind == "document":
-        source = block.child("source")
-        source.skip("media_type")
-        is_plain = source.choice("type", ("text", "content")) == "text"
-        text = source.text("data") if is_plain else source.content("content", _text)
-        parts = [block.string("title", ""), block.string("context", ""), text]
-    else:
-        raise block.must_be("type", "a kind of text that fits here (this server reads no images)")
-    return "\n".join(filter(None, parts))
-
-
-def _tool(body: Body) -> Tool | None:
-    """None for one of Anthropic's own tools, which come without a schema."""
-    body.skip("cache_control")
-    if (kind := body.string("type", "custom")) == "custom":
-        return read_tool(body, "input_schema")
-    body.skip(*body.values)
-    http.note_ignored_fields([f"tools[].type={kind}"])
-    return None
-
-
-def _read_tool_choice(choice: Body, chat: Chat) -> None:
-    chat.parallel_tool_calls = not choice.boolean("disable_parallel_tool_use")
-    kind = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
-    if kind == "tool":
-        chat.force_call(choice.text("name"))
-    elif kind != "auto":
-        chat.tool_choice = "required" if kind == "any" else "none"
+    message, results = Message(turn.role, text_of(turn.content)), []
+    for block in () if isinstance(turn.content, str) else turn.content:
+        if isinstance(block, ToolResult):
+            text = ("Error: " if block.is_error else "") + text_of(block.content)
+            results.append(Message("tool", text, tool_call_id=block.tool_use_id))
+        elif isinstance(block, ToolUse):
+            message.tool_calls.append(ToolCall(block.id, block.name, block.input))
+        elif isinstance(block, Thinking):
+            message.reasoning += block.thinking
+    return results if results and not message.content else [*results, message]

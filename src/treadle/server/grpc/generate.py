@@ -46,7 +46,7 @@ def to_input(
         rid=request.request_id,
         stream=request.stream,
         return_logprob=request.return_logprob,
-        logprob_start_len=request.logprob_start_len,
+        logprob_start_len=request.logprob_start_len if request.return_logprob else -1,
         top_logprobs_num=max(0, request.top_logprobs_num) if request.return_logprob else 0,
         token_ids_logprob=list(request.token_ids_logprob),
         return_text=False,

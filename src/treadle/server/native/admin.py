@@ -21,20 +21,18 @@ async def flush_cache(request: Request) -> Response:
 
 
 @router.post("/abort_request")
-async def abort_request(request: Request) -> Response:
+@http.with_body
+async def abort_request(request: Request, body: operations.AbortRequest) -> Response:
     """End the requests with exactly this `rid`, or all of them."""
-    body = await http.read_json(request)
-    http.note_ignored_fields(body.keys() - {"rid", "abort_all"})
     await operations.abort(http.get_manager(request), body)
     return Response()
 
 
 @router.post("/pause_generation")
-async def pause_generation(request: Request) -> Response:
+@http.with_body
+async def pause_generation(request: Request, body: operations.PauseRequest) -> Response:
     """Stop taking steps. New requests wait in the queue."""
-    body = await http.read_json(request)
-    http.note_ignored_fields(body.keys() - {"mode"})
-    await operations.pause(http.get_manager(request), body.get("mode"))
+    await operations.pause(http.get_manager(request), body)
     return http.json_response({"message": "generation is paused", "status": "ok"})
 
 
@@ -46,10 +44,12 @@ async def continue_generation(request: Request) -> Response:
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(request: Request) -> Response:
+@http.with_body
+async def update_weights_from_disk(
+    request: Request, body: operations.UpdateWeightsRequest
+) -> Response:
     """Swap in a checkpoint of the same shape. If that fails, the old weights serve on."""
-    body, manager = await http.read_json(request), http.get_manager(request)
-    http.note_ignored_fields(body.keys() - operations.UPDATE_FIELDS)
+    manager = http.get_manager(request)
     success, message, paused = await operations.update_weights_from_disk(manager, body)
     content = {"success": success, "message": message, "num_paused_requests": paused}
     return http.json_response(content, 200 if success else 400)

@@ -7,7 +7,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from treadle.frontend import scoring
-from treadle.frontend.results import GENERATE_FIELDS, GenerateCall, Result
+from treadle.frontend.results import GenerateCall, GenerateRequest, Result
 from treadle.server import http, streams
 
 router = APIRouter()
@@ -15,10 +15,10 @@ router = APIRouter()
 
 @router.post("/generate")
 @router.put("/generate")
-async def generate(request: Request) -> Response:
+@http.with_body
+async def generate(request: Request, body: GenerateRequest) -> Response:
     """Continue a prompt or a batch of them. No chat template is applied."""
-    body, manager = await http.read_json(request), http.get_manager(request)
-    http.note_ignored_fields(body.keys() - GENERATE_FIELDS)
+    manager = http.get_manager(request)
     read = partial(GenerateCall, body, trace_headers=http.trace_headers(request))
     call = await http.compute(read, is_heavy=http.has_large_body(request))
     if not call.stream:
@@ -35,10 +35,10 @@ async def _events(results: AsyncGenerator[Result, None]) -> AsyncGenerator[bytes
 
 
 @router.post("/v1/score")
-async def score(request: Request) -> Response:
+@http.with_body
+async def score(request: Request, body: scoring.ScoreRequest) -> Response:
     """For each item, the probability that each label token follows the query and the item."""
-    body, manager = await http.read_json(request), http.get_manager(request)
-    http.note_ignored_fields(body.keys() - scoring.SCORE_FIELDS - {"model"})
+    manager = http.get_manager(request)
     work = scoring.score(manager, body, http.trace_headers(request))
     result = await streams.while_connected(request, work)
     return http.json_response(

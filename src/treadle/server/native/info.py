@@ -1,11 +1,12 @@
 """The routes that describe the model and the server."""
 
-import re
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Meta
 
 from treadle.frontend import operations
-from treadle.frontend.fields import Fields
+from treadle.frontend.fields import Body, parse
 from treadle.server import http
 
 router = APIRouter()
@@ -42,18 +43,19 @@ async def get_load(request: Request) -> Response:
     return http.json_response(entries)
 
 
+class LoadsQuery(Body):
+    dp_rank: Annotated[str, Meta(pattern="[0-9]{0,9}", description="the number of a replica")] = ""
+    include: str = "core"
+    format: Annotated[Literal["json"], Meta(description="json")] = "json"
+
+
 @router.get("/v1/loads")
 async def loads(request: Request) -> Response:
     """The newer form of `/get_load`. `dp_rank` in the query picks one replica."""
-    query = Fields(request.query_params)
-    http.note_ignored_fields(request.query_params.keys() - {"dp_rank", "include", "format"})
-    if query.string("include", "core").lower() != "core":
-        http.note_ignored_fields(["include"])  # only the core figures exist
-    if query.string("format", "json").lower() != "json":
-        raise query.must_be("format", "json")
-    if not re.fullmatch(r"[0-9]{0,9}", dp_rank := query.string("dp_rank", "")):
-        raise query.must_be("dp_rank", "the number of a replica")
-    manager = http.get_manager(request)
-    return http.json_response(
-        await operations.load_report(manager, int(dp_rank) if dp_rank else None)
-    )
+    ignored: list[str] = []
+    query = parse(LoadsQuery, request.query_params, ignored=ignored)
+    if query.include.lower() != "core":
+        ignored.append("include")  # only the core figures exist
+    http.note_ignored_fields(ignored)
+    dp_rank = int(query.dp_rank) if query.dp_rank else None
+    return http.json_response(await operations.load_report(http.get_manager(request), dp_rank))

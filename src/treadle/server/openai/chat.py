@@ -1,40 +1,32 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
-from functools import partial
 
 from fastapi import Request, Response
 
-from treadle.chat.conversation import Chat
 from treadle.frontend.chat import Block, ChatGeneration, Event, Reply
-from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.openai_request import ChatCompletionRequest
 from treadle.messages import TokenLogprob
 from treadle.server import http, streams
-from treadle.server.chat_body import Body, read_body, run_chat
+from treadle.server.chats import run_chat
 from treadle.server.openai import common
-from treadle.server.openai.chat_request import read_chat
 from treadle.server.openai.common import Json
 
 _FINISH_REASONS = {"stop": "stop", "calls": "tool_calls", "length": "length"}
 
 
-@dataclass(frozen=True)
-class _Call:
-    id: str
-    chat: Chat
-    settings: GenerateInput
-    stream_usage: bool
-    stream_reasoning: bool
-
-
-async def create_chat_completion(request: Request) -> Response:
-    call = await read_body(request, partial(_read_call, request))
-    started = await run_chat(request, call.chat, call.settings)
-    if call.settings.stream:
-        envelope = common.envelope(request, "chat.completion.chunk", call.id)
-        return streams.EventStream(started.generation, _chunks(started, envelope, call))
-    envelope = common.envelope(request, "chat.completion", call.id)
+@http.with_body
+async def create_chat_completion(request: Request, body: ChatCompletionRequest) -> Response:
+    settings = body.to_input()
+    settings.rid = reply_id = body.rid or common.new_id("chatcmpl-")
+    chat = await http.compute(body.to_chat, is_heavy=http.has_large_body(request))
+    started = await run_chat(request, chat, settings)
+    if body.stream:
+        envelope = common.envelope(request, "chat.completion.chunk", reply_id)
+        with_usage = common.wants_stream_usage(request, body)
+        chunks = _chunks(started, envelope, body.stream_reasoning, with_usage)
+        return streams.EventStream(started.generation, chunks)
+    envelope = common.envelope(request, "chat.completion", reply_id)
     usage = await _usage(started)
 
     def respond() -> Response:
@@ -47,23 +39,8 @@ async def create_chat_completion(request: Request) -> Response:
     return await http.compute(respond, is_heavy=started.generation.is_large)
 
 
-def _read_call(request: Request, body: Body) -> _Call:
-    settings = common.read_settings(body, "messages")
-    settings.rid = body.string("rid", "") or common.new_id("chatcmpl-")
-    settings.return_logprob = body.boolean("logprobs")
-    settings.top_logprobs_num = body.get("top_logprobs")
-    settings.field_names |= {"return_logprob": "logprobs", "top_logprobs_num": "top_logprobs"}
-    return _Call(
-        id=settings.rid,
-        chat=read_chat(body),
-        settings=settings,
-        stream_usage=common.wants_stream_usage(request, body),
-        stream_reasoning=body.boolean("stream_reasoning", True),
-    )
-
-
 async def _chunks(
-    started: ChatGeneration, envelope: Json, call: _Call
+    started: ChatGeneration, envelope: Json, stream_reasoning: bool, with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     def chunk(choice: Json, delta: Json) -> bytes:
         choice["delta"] = delta
@@ -77,14 +54,14 @@ async def _chunks(
         delta: Json = {}
         for event in events:
             calls_begun[reply.index] += event.type == "start" and event.block.kind == "call"
-            _add_event(delta, event, calls_begun[reply.index] - 1, call.stream_reasoning)
+            _add_event(delta, event, calls_begun[reply.index] - 1, stream_reasoning)
         choice = _choice(started, reply, logprobs)
         if reply.finish and delta:  # some clients read no further delta once they see the end
             yield chunk(choice | {"finish_reason": None, "matched_stop": None}, delta)
             yield chunk(choice | {"logprobs": None}, {})
         elif reply.finish or delta or logprobs:
             yield chunk(choice, delta)
-    if call.stream_usage:
+    if with_usage:
         yield streams.sse(envelope | {"choices": [], "usage": await _usage(started)})
     yield streams.SSE_DONE
 

@@ -7,10 +7,9 @@ from typing import Any
 from fastapi import Request
 
 from treadle.frontend.generation import Generation
-from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.openai_request import CompletionSettings
 from treadle.messages import TokenLogprob
 from treadle.server import http
-from treadle.server.chat_body import Body, read_input, set_schema
 from treadle.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -29,32 +28,8 @@ def envelope(request: Request, kind: str, reply_id: str) -> Json:
     }
 
 
-def read_settings(body: Body, prompt_key: str) -> GenerateInput:
-    """The fields that completions and chat share."""
-    limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-    body.skip("max_tokens")
-    renamed = {"max_new_tokens": limit, "min_new_tokens": "min_tokens", "n": "n", "stop": "stop"}
-    request = read_input(body, prompt_key, renamed)
-    response_format = body.child("response_format")
-    kinds = ("text", "json_object", "json_schema", "structural_tag")
-    kind = response_format.choice("type", kinds, None if response_format.values else "text")
-    if kind == "json_object":
-        set_schema(
-            request, body, "response_format", response_format.get("schema") or {"type": "object"}
-        )
-    elif kind == "json_schema":
-        spec = response_format.child("json_schema")
-        spec.skip("name", "strict")  # every schema is enforced
-        set_schema(request, spec, "schema", spec.get("schema"))
-    elif kind == "structural_tag":
-        keys = ("structures", "triggers")
-        request.sampling_params[kind] = {key: response_format.get(key) for key in keys}
-        request.field_names[kind] = "response_format"
-    return request
-
-
-def wants_stream_usage(request: Request, body: Body) -> bool:
-    is_asked = body.child("stream_options").boolean("include_usage")
+def wants_stream_usage(request: Request, body: CompletionSettings) -> bool:
+    is_asked = body.stream_options.include_usage
     return is_asked or http.get_manager(request).server_args.force_stream_usage
 
 

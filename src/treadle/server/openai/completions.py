@@ -2,85 +2,91 @@
 
 import codecs
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Request, Response
+from msgspec import Meta
 
 from treadle import limits
+from treadle.frontend.fields import must_be
 from treadle.frontend.generation import Generation, Sequence
-from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
+from treadle.frontend.openai_request import CompletionSettings
+from treadle.frontend.shapes import Deferred, Refused, TokenId
 from treadle.messages import Output, TokenLogprob
 from treadle.server import http, streams
-from treadle.server.chat_body import Body, read_body
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
 from treadle.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
 
-
-@dataclass(frozen=True)
-class _Call:
-    id: str
-    inputs: list[GenerateInput]
-    echo: bool
-    stream_usage: bool
-
-
-async def create_completion(request: Request) -> Response:
-    call = await read_body(request, partial(_read_call, request))
-    return await streams.while_connected(request, _answer(request, call))
+_Batch = Annotated[
+    list[str | list[TokenId]],
+    Meta(
+        max_length=limits.MAX_SEQUENCES,
+        title="prompts",
+        description="a list of strings or of lists of token ids",
+    ),
+]
+_ANY_PROMPT = Meta(description="a string, a list of token ids, or a list of either")
+_NO_SUFFIX = Refused("is not supported: write the model's own markers into the prompt")
 
 
-def _read_call(request: Request, body: Body) -> _Call:
-    body.refuse("suffix", reason="is not supported: write the model's own markers into the prompt")
-    settings = common.read_settings(body, "prompt")
-    settings.sampling_params.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
-    if body.integer("best_of", 1, 1) not in (1, body.get("n")):
-        raise body.error("best_of", "is not supported: ask for n replies with logprobs, and choose")
-    echo, top = body.boolean("echo"), body.integer("logprobs", None, 0, limits.MAX_TOP_LOGPROBS)
-    settings.return_logprob, settings.top_logprobs_num = top is not None, top or 0
-    settings.logprob_start_len = 0 if echo else -1
-    settings.trace_headers = http.trace_headers(request)
-    prompts, rid = _prompts(body), body.get("rid")
-    reply_id = rid if isinstance(rid, str) and rid else common.new_id("cmpl-")
-    rids = rid if isinstance(rid, list) else [rid or reply_id] * len(prompts)
-    if len(rids) != len(prompts):
-        raise body.must_be("rid", "a string, or a list with one for each prompt")
-    inputs = [
-        replace(settings, rid=name, **{"text" if isinstance(prompt, str) else "input_ids": prompt})
-        for prompt, name in zip(prompts, rids, strict=True)
-    ]
-    return _Call(reply_id, inputs, echo, common.wants_stream_usage(request, body))
+class CompletionRequest(CompletionSettings):
+    PROMPT_NAME = "prompt"
+
+    prompt: Annotated[str | _Batch | list[TokenId], _ANY_PROMPT]
+    rid: Deferred[Name | list[Name]] = ""  # one for all prompts, or one for each
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: Annotated[int, Meta(ge=1)] = 1
+    suffix: Annotated[Any, _NO_SUFFIX] = None
+
+    def to_inputs(self, reply_id: str, trace_headers: dict[str, str]) -> list[GenerateInput]:
+        if self.best_of not in (1, self.n):
+            problem = "is not supported: ask for n replies with logprobs, and choose"
+            raise self.field_error("best_of", problem)
+        settings = self.to_input()
+        settings.sampling_params.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
+        settings.return_logprob = self.logprobs is not None
+        settings.top_logprobs_num = self.logprobs or 0
+        settings.logprob_start_len = 0 if self.echo else -1
+        settings.trace_headers = trace_headers
+        prompts: Any = self.prompt
+        if isinstance(prompts, str) or not prompts or not isinstance(prompts[0], str | list):
+            prompts = [prompts]
+        rid = self.rid
+        rids = rid if isinstance(rid, list) else [rid or reply_id] * len(prompts)
+        if len(rids) != len(prompts):
+            raise must_be("rid", "a string, or a list with one for each prompt", rid)
+        return [
+            replace(settings, rid=name, **{"text" if isinstance(it, str) else "input_ids": it})
+            for it, name in zip(prompts, rids, strict=True)
+        ]
 
 
-def _prompts(body: Body) -> list[Any]:
-    prompt = body.get("prompt")
-    if not isinstance(prompt, str | list):
-        raise body.must_be("prompt", "a string, a list of token ids, or a list of either")
-    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
-        return [prompt]
-    if len(prompt) > limits.MAX_SEQUENCES:
-        raise body.error(
-            "prompt", f"has {len(prompt)} prompts; the limit is {limits.MAX_SEQUENCES}"
-        )
-    if not all(isinstance(item, str | list) for item in prompt):
-        raise body.must_be("prompt", "a list of strings or of lists of token ids")
-    return prompt
+@http.with_body
+async def create_completion(request: Request, body: CompletionRequest) -> Response:
+    return await streams.while_connected(request, _answer(request, body))
 
 
-async def _answer(request: Request, call: _Call) -> Response:
+async def _answer(request: Request, body: CompletionRequest) -> Response:
     manager = http.get_manager(request)
-    generation = await manager.submit(call.inputs)
-    envelope = common.envelope(request, "text_completion", call.id)
+    reply_id = body.rid if isinstance(body.rid, str) and body.rid else common.new_id("cmpl-")
+    to_inputs = partial(body.to_inputs, reply_id, http.trace_headers(request))
+    inputs = await http.compute(to_inputs, is_heavy=http.has_large_body(request))
+    generation = await manager.submit(inputs)
+    envelope = common.envelope(request, "text_completion", reply_id)
     choices = [
-        _Choice(index, sequence, manager.tokenizer, call.echo)
+        _Choice(index, sequence, manager.tokenizer, body.echo)
         for index, sequence in enumerate(generation.sequences)
     ]
-    if call.inputs[0].stream:
-        return streams.EventStream(generation, _chunks(generation, choices, envelope, call))
+    if body.stream:
+        with_usage = common.wants_stream_usage(request, body)
+        return streams.EventStream(generation, _chunks(generation, choices, envelope, with_usage))
     outputs = await generation.collect()
 
     def respond() -> Response:
@@ -91,7 +97,7 @@ async def _answer(request: Request, call: _Call) -> Response:
 
 
 async def _chunks(
-    generation: Generation, choices: list["_Choice"], envelope: Json, call: _Call
+    generation: Generation, choices: list["_Choice"], envelope: Json, with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     async for index, output in generation:
         if output.prompt_logprobs:
@@ -101,7 +107,7 @@ async def _chunks(
         if choice["text"] or output.finish or output.logprobs:
             envelope["choices"] = [choice]
             yield streams.sse(envelope)
-    if call.stream_usage:
+    if with_usage:
         yield streams.sse(envelope | {"choices": [], "usage": common.usage(generation)})
     yield streams.SSE_DONE
 

@@ -11,17 +11,21 @@ from treadle.chat.conversation import read_arguments
 from treadle.errors import RequestError
 from treadle.frontend.chat import Block, ChatGeneration, Event
 from treadle.server import http, streams
-from treadle.server.chat_body import read_body, run_chat
+from treadle.server.chats import run_chat
 from treadle.server.openai import common
 from treadle.server.openai.common import Json
-from treadle.server.openai.responses_request import DeclaredTool, ResponsesCall
+from treadle.server.openai.responses_call import DeclaredTool, ResponsesCall
+from treadle.server.openai.responses_request import ResponsesRequest
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
-async def create_response(request: Request) -> Response:
-    call = await read_body(request, ResponsesCall)
+@http.with_body
+async def create_response(request: Request, body: ResponsesRequest) -> Response:
+    if body.store:
+        http.note_ignored_fields(["store"])
+    call = await http.compute(partial(ResponsesCall, body), is_heavy=http.has_large_body(request))
     started = await run_chat(request, call.chat, call.settings)
     writer = _ResponseWriter(call, started, http.model_name(request))
     if call.settings.stream:
@@ -38,7 +42,7 @@ class _ResponseWriter:
         [self._reply] = started.replies
         self._sequence_numbers = count()
         self._response: Json = call.echo | {
-            "id": call.id,
+            "id": call.settings.rid,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

@@ -1,0 +1,117 @@
+"""What the request bodies of the OpenAI and Anthropic APIs share."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
+
+from msgspec import Meta
+
+from treadle.chat.conversation import Chat, Tool
+from treadle.frontend.fields import Body, field_error, fields_of, shown
+from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts
+from treadle.frontend.sampling_params import JsonGrammar, SharedSampling
+from treadle.frontend.shapes import Unsupported
+
+T = TypeVar("T")
+
+MAX_ITEMS = 16_384  # in any list of messages, parts or tools
+Items = Annotated[list[T], Meta(max_length=MAX_ITEMS)]
+NonEmptyItems = Annotated[list[T], Meta(min_length=1, max_length=MAX_ITEMS)]
+Content = Annotated[str | Items[T], Meta(description="a string or a list of parts")]
+JsonSchema = Annotated[JsonGrammar, Meta(description="a JSON schema")]
+# A name stands unquoted in some call formats.
+_TOOL_NAME = Meta(
+    pattern=r"^[\w.:/@-]{1,256}$",
+    description="at most 256 letters, digits and characters of _.:/@-",
+)
+
+
+class ApiRequest(SharedSampling):
+    PROMPT_NAME: ClassVar[str]  # what errors call the prompt
+    # This API's further sampling fields, and their names in `SamplingParams`. The last one wins.
+    SAMPLING_ALIASES: ClassVar[dict[str, str]]
+
+    model: Any = None  # there is one, under any name
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0  # here 0 is the likeliest token alone
+    stream: bool = False
+    priority: Priority = 0
+    cache_salt: Name = ""
+    extra_key: Name = ""
+    lora_path: Unsupported = None
+    return_hidden_states: Unsupported = None
+    data_parallel_rank: Unsupported = None
+    session_params: Unsupported = None
+
+    @classmethod
+    def deferred_fields(cls) -> Collection[str]:
+        """Sampling fields are checked once, as `SamplingParams`, after `prepare_request`."""
+        return [*fields_of(SharedSampling).shapes, *cls.SAMPLING_ALIASES]
+
+    def to_input(self) -> GenerateInput:
+        """All but the prompt."""
+        raw, shared = self.raw, fields_of(SharedSampling).shapes
+        params = {key: raw[key] for key in shared if raw.get(key) is not None}
+        names = dict.fromkeys(("text", "input_ids"), self.PROMPT_NAME) | {"grammar_frame": "tools"}
+        for alias, key in self.SAMPLING_ALIASES.items():
+            names.setdefault(key, alias)
+            if raw.get(alias) is not None:
+                params[key], names[key] = raw[alias], alias
+        if params.get("top_p") == 0:
+            params |= {"top_p": 1, "top_k": 1}
+        return GenerateInput(
+            sampling_params=params,
+            field_names=names,
+            stream=self.stream,
+            priority=self.priority,
+            cache_salt=join_salts(self.cache_salt, self.extra_key),
+        )
+
+
+class NamedSchema(Body):
+    schema: JsonSchema
+    name: Any = None
+    strict: Any = None  # every schema is enforced
+
+
+def set_schema(request: GenerateInput, name: str, schema: object) -> None:
+    """Hold the reply to `schema`, which the client gave as the field `name`."""
+    if "json_schema" in request.sampling_params:
+        raise field_error(name, "cannot be used together with json_schema")
+    request.sampling_params["json_schema"] = schema
+    request.field_names["json_schema"] = name
+
+
+class Part(Protocol):
+    def as_text(self) -> str: ...
+
+
+def text_of(content: str | Iterable[Part]) -> str:
+    """Parts become one line each."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(filter(None, (part.as_text() for part in content)))
+
+
+class ToolSpec(Body):
+    name: Annotated[str, _TOOL_NAME]
+    description: str = ""
+    strict: bool = False
+
+    def to_tool(self, schema_key: str = "parameters") -> Tool:
+        # With the client's keys in the client's order, the prompt is the one transformers makes.
+        keys = {key: key for key in fields_of(ToolSpec).shapes} | {schema_key: "parameters"}
+        given = {keys[key]: it for key, it in self.raw.items() if key in keys and it is not None}
+        given.setdefault("parameters", {"type": "object", "properties": {}})  # templates rely on it
+        return Tool(given, strict=self.strict)
+
+
+def check_tools(chat: Chat) -> None:
+    names = Counter(tool.name for tool in chat.tools)
+    for name, count in names.items():
+        if count > 1:
+            raise field_error("tools", f"has {count} tools named {shown(name)}")
+    for name in chat.allowed_tools or []:
+        if name not in names:
+            raise field_error("tool_choice", f"names {shown(name)}, which is not in tools")
+    if chat.tool_choice == "required" and not chat.callable_tools:
+        raise field_error("tool_choice", "asks for a call, but there is no tool to call")

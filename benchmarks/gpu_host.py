@@ -59,7 +59,7 @@ def commands(args: argparse.Namespace, python: str) -> dict[str, list[str]]:
     """A process for each part, since a fault on a GPU spoils all later work in its process."""
     pip = [python, "-m", "pip", "install", "--no-index", f"--find-links={args.wheels.resolve()}"]
     build = ["--no-build-isolation", "--no-deps", "--config-settings=build-dir=build/gpu"]
-    pytest = [python, "-m", "pytest", "-p", "pytest_timeout", "-v", "-s", "--tb=short"]
+    pytest = [python, "-m", "pytest", "-p", "pytest_timeout", "-v", "--tb=short"]
     small = ["--device=cpu", "--tiny", "--requests=4"] if args.device == "cpu" else []
     parts = {name: [*pytest, path] for name, path in TESTS.items()}
     parts["profile"] = [python, "-m", "benchmarks.gpu_profile", *small]
@@ -105,6 +105,7 @@ def run(args: argparse.Namespace) -> int:
     variables = {
         "TREADLE_TEST_GPU": "1" if args.device == "cuda" else "",
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the host may have any
         "PYTHONUNBUFFERED": "1",
     }

@@ -23,7 +23,7 @@ from treadle.units import PAGE_SIZE
 MODELS = {"Qwen3-0.6B": QWEN3, "Qwen3.5-0.8B": QWEN3_5}
 TINY_SIZES = {name: TINY[name] for name in ("vocab_size", "hidden_size", "intermediate_size")}
 TINY_SIZES |= {"num_hidden_layers": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-TABLE_ROWS = 15
+TABLE_ROWS = 25
 
 
 def load(config: dict, device: str, requests: int, length: int) -> ModelRunner:

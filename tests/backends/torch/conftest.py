@@ -1,7 +1,9 @@
 import gc
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.backends.torch.gpus import IS_REAL
 
@@ -12,3 +14,10 @@ def free_gpu():
     if IS_REAL:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def plain_reference():
+    """On a GPU, PyTorch would pick among fused kernels for the attention that ours is held to."""
+    with sdpa_kernel(SDPBackend.MATH) if IS_REAL else nullcontext():
+        yield

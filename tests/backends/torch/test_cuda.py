@@ -42,6 +42,7 @@ def score(runner):
             scoring, PROMPT, start, end, PAGES, score_from=1, window_pages=PAGES, state_slot=0
         )
         [result] = runner.submit([chunk])()
+        assert not result.error
         logprobs += [token.logprob for token in result.prompt_logprobs]
     return np.array(logprobs)
 
@@ -78,7 +79,7 @@ def test_the_host_queues_a_step_without_waiting_for_the_gpu(config):
 
 
 @pytest.mark.parametrize("config", [QWEN3, QWEN3_5], ids=["qwen3", "qwen3_5"])
-def test_the_largest_steps_fit_in_the_planned_memory(tmp_path, config):
+def test_the_largest_steps_fit_in_the_planned_memory(tmp_path, capsys, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     model, count = load_model_config(tmp_path), 512
     free_at_first = torch.cuda.mem_get_info()[0]
@@ -102,5 +103,6 @@ def test_the_largest_steps_fit_in_the_planned_memory(tmp_path, config):
 
     planned = plan.memory.weights + plan.memory.kv_pool + plan.memory.states
     working = free_at_first - torch.cuda.mem_get_info()[0] - planned  # PyTorch keeps its peak
-    print(f"working memory: {working // MIB} of {working_bytes(args, model) // MIB} MiB")
+    with capsys.disabled():
+        print(f"working memory: {working // MIB} of {working_bytes(args, model) // MIB} MiB")
     assert 0 < working <= working_bytes(args, model)

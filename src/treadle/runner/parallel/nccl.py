@@ -33,11 +33,13 @@ def join_over_nccl(
         return groups[-1]
 
     collectives = GpuCollectives(new_group, shard, dtype, device)
+    x = torch.zeros(1, 1, dtype=dtype, device=device)
     connected: Future[None] = Future()
 
     def connect() -> None:
         try:
-            _use_each_link(collectives, shard, torch.zeros(1, 1, dtype=dtype, device=device))
+            with torch.cuda.device_of(x):  # a new thread starts on GPU 0
+                _use_each_link(collectives, shard, x)
             connected.set_result(None)
         except Exception as error:
             connected.set_exception(error)

@@ -6,9 +6,6 @@ import sys
 import pytest
 
 from benchmarks import gpu, gpu_host, gpu_profile
-from tests.backends.torch.gpus import IS_REAL
-
-pytestmark = pytest.mark.skipif(IS_REAL, reason="the scripts themselves run")
 
 
 def test_the_benchmark(capfd):

@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <climits>
 #include <cstring>
 
 #include "ops/ops.h"
@@ -43,7 +44,7 @@ private:
 using Ints = std::vector<int>;
 using Floats = std::vector<float>;
 
-// The types of backends/execution.py are read by their fields' names.
+// Python's spans, draws and requests are read by their fields' names.
 template <class T>
 T field(nb::handle object, const char* name) {
     return nb::cast<T>(object.attr(name));
@@ -60,15 +61,45 @@ void run_program(Program& program, nb::iterable spans, Ints taken_rows) {
     program.run(std::move(sequences), std::move(taken_rows));
 }
 
-std::vector<Drawn> sample_rows(Cpu& cpu, const Buffer& logits, nb::sequence wanted) {
+void init_rules(SamplingRules* memory, nb::handle request) {
+    const nb::object sampling = request.attr("sampling"), logprobs = request.attr("logprobs");
+    SamplingRules rules;
+    rules.seed = field<uint64_t>(sampling, "seed");
+    rules.temperature = field<float>(sampling, "temperature");
+    rules.top_k = std::min<double>(field<double>(sampling, "top_k"), INT_MAX);
+    rules.top_p = field<float>(sampling, "top_p");
+    rules.min_p = field<float>(sampling, "min_p");
+    rules.frequency_penalty = field<float>(sampling, "frequency_penalty");
+    rules.presence_penalty = field<float>(sampling, "presence_penalty");
+    // Anything less would round to a zero divisor.
+    rules.repetition_penalty = std::max(field<float>(sampling, "repetition_penalty"), 1e-30f);
+    rules.logit_bias = nb::cast<TokenValues>(field<nb::dict>(sampling, "logit_bias").items());
+    rules.prompt_length = field<nb::list>(request, "input_ids").size();
+    rules.min_new_tokens = field<int>(sampling, "min_new_tokens");
+    rules.stop_token_ids = field<Ints>(sampling, "stop_token_ids");
+    if ((rules.logprobs = !logprobs.is_none())) {
+        rules.top_logprobs = field<int>(logprobs, "top");
+        rules.requested_logprobs = field<Ints>(logprobs, "token_ids");
+    }
+    new (memory) SamplingRules(std::move(rules));
+}
+
+nb::list sample_rows(Cpu& cpu, const Buffer& logits, nb::sequence wanted, nb::callable result_type) {
     std::vector<Draw> draws;
     for (nb::handle draw : wanted) {
         draws.push_back({field<const SamplingRules*>(draw, "rules"), field<int>(draw, "position"),
                          field<int>(draw, "given_token"), field<Ints>(draw, "history"),
                          Borrowed(draw.attr("mask")).words()});
     }
-    nb::gil_scoped_release unlocked;
-    return sample(cpu, logits, draws);
+    std::vector<Drawn> drawn;
+    {
+        nb::gil_scoped_release unlocked;
+        drawn = sample(cpu, logits, draws);
+    }
+    nb::list results;
+    for (const Drawn& it : drawn)
+        results.append(result_type(it.token_id, it.logprob, it.top, it.requested));
+    return results;
 }
 
 void init_spec(MatrixSpec* spec, int rows, int columns, Format format,
@@ -156,32 +187,6 @@ void bind_program(nb::module_& module) {
         .def("run", run_program);
 }
 
-void bind_sampler(nb::module_& module) {
-    nb::class_<SamplingRules>(module, "SamplingRules")
-        .def(nb::init<>())
-        .def_rw("seed", &SamplingRules::seed)
-        .def_rw("temperature", &SamplingRules::temperature)
-        .def_rw("top_k", &SamplingRules::top_k)
-        .def_rw("top_p", &SamplingRules::top_p)
-        .def_rw("min_p", &SamplingRules::min_p)
-        .def_rw("frequency_penalty", &SamplingRules::frequency_penalty)
-        .def_rw("presence_penalty", &SamplingRules::presence_penalty)
-        .def_rw("repetition_penalty", &SamplingRules::repetition_penalty)
-        .def_rw("logit_bias", &SamplingRules::logit_bias)
-        .def_rw("prompt_length", &SamplingRules::prompt_length)
-        .def_rw("min_new_tokens", &SamplingRules::min_new_tokens)
-        .def_rw("stop_token_ids", &SamplingRules::stop_token_ids)
-        .def_rw("logprobs", &SamplingRules::logprobs)
-        .def_rw("top_logprobs", &SamplingRules::top_logprobs)
-        .def_rw("requested_logprobs", &SamplingRules::requested_logprobs);
-    nb::class_<Drawn>(module, "Drawn")
-        .def_ro("token_id", &Drawn::token_id)
-        .def_ro("logprob", &Drawn::logprob)
-        .def_ro("top", &Drawn::top)
-        .def_ro("requested", &Drawn::requested);
-    module.def("sample", sample_rows);
-}
-
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -194,5 +199,6 @@ NB_MODULE(_native, module) {
     nb::class_<Cpu>(module, "Cpu").def(nb::init<std::string, int>());
     bind_memory(module);
     bind_program(module);
-    bind_sampler(module);
+    nb::class_<SamplingRules>(module, "SamplingRules").def("__init__", init_rules);
+    module.def("sample", sample_rows);
 }

@@ -9,7 +9,7 @@ from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import matrix_spec
 from treadle.backends.execution import Pools
 from treadle.backends.formats import FLOAT_TYPES, FORMATS
-from treadle.backends.interface import Activation, Floats, StoredTensor
+from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix
 from treadle.backends.layer_cache import LayerCache
 from treadle.units import PAGE_SIZE
 
@@ -28,35 +28,19 @@ class CountingPacker:
     def vector(self, values: Floats) -> None:
         self.total_bytes += 0 if self._kernels else len(values) * values.itemsize
 
-    def matrix(
-        self,
-        parts: Sequence[StoredTensor],
-        bias: Floats | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        min_bits: int = 4,
-        vocabulary: bool = False,
-    ) -> None:
-        if self._kernels:
-            spec = matrix_spec(parts, self._quantization, min_bits, vocabulary)
-            self.total_bytes += spec.packed_bytes(self._kernels)
-        else:
-            values = sum(part.shape[0] * part.shape[1] for part in parts) + len(bias or ())
-            self.total_bytes += values * self._value_bytes
+    def matrix(self, stored: StoredMatrix) -> None:
+        self.total_bytes += self._bytes_of(stored)
 
-    def experts(
-        self,
-        gates: Sequence[StoredTensor],
-        ups: Sequence[StoredTensor],
-        downs: Sequence[StoredTensor],
-        activation: Activation,
-    ) -> None:
-        """All experts are like the first, so no other is looked at."""
-        before = self.total_bytes
-        self.matrix([gates[0], ups[0]])
-        self.matrix([downs[0]])
-        self.total_bytes += (self.total_bytes - before) * (len(downs) - 1)
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> None:
+        gate, up, down = experts[0]
+        each = self._bytes_of(StoredMatrix([gate, up])) + self._bytes_of(StoredMatrix([down]))
+        self.total_bytes += each * len(experts)
+
+    def _bytes_of(self, stored: StoredMatrix) -> int:
+        if self._kernels:
+            return matrix_spec(stored, self._quantization).packed_bytes(self._kernels)
+        values = sum(part.shape[0] * part.shape[1] for part in stored.parts)
+        return (values + len(stored.bias or ())) * self._value_bytes
 
 
 class CacheCosts(NamedTuple):

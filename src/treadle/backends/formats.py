@@ -30,8 +30,3 @@ FORMATS = {
     "q6_k": StoredFormat(256, 210),
 }
 FLOAT_TYPES = {it.torch_name: name for name, it in FORMATS.items() if it.torch_name}
-
-# checkpoint/ still uses these; they go once it asks FORMATS.
-BLOCKS = {name: (it.block_values, it.block_bytes) for name, it in FORMATS.items()}
-FloatType = str
-BlockType = str

@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from treadle.backends.formats import FORMATS
 
@@ -43,6 +43,26 @@ class StoredTensor(Protocol):
 def row_bytes(tensor: StoredTensor) -> int:
     stored = FORMATS[tensor.dtype]
     return math.prod(tensor.shape[1:]) // stored.block_values * stored.block_bytes
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """The parts' rows, stacked. `Ops.linear` gives `activation(x W^T + bias)`."""
+
+    parts: Sequence[StoredTensor]  # their types may differ
+    bias: Floats | None = None  # a value for each row
+    activation: Activation | None = None
+    gated: bool = False  # two parts of one shape give `activation(gate) * up`
+    min_bits: int = 4  # it is quantized no further: 4, 8 or 16 (not at all)
+    vocabulary: bool = False  # it has a row for each token
+
+
+class Expert(NamedTuple):
+    """`down(activation(gate(x)) * up(x))`"""
+
+    gate: StoredTensor
+    up: StoredTensor
+    down: StoredTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,32 +118,10 @@ class Packer(Protocol):
     def vector(self, values: Floats) -> Vector:
         """Keep these values at full precision."""
 
-    def matrix(
-        self,
-        parts: Sequence[StoredTensor],
-        bias: Floats | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        min_bits: int = 4,
-        vocabulary: bool = False,
-    ) -> Matrix:
-        """Stack the parts' rows. Their types may differ, and `bias` has a value for each row.
+    def matrix(self, stored: StoredMatrix) -> Matrix: ...
 
-        `Ops.linear` then gives `activation(x W^T + bias)`. A `gated` matrix has two parts of one
-        shape, gate and up, and gives `activation(gate) * up`.
-        It is not quantized below `min_bits`, which is 4, 8 or 16 (not at all).
-        A `vocabulary` matrix has a row for each token.
-        """
-
-    def experts(
-        self,
-        gates: Sequence[StoredTensor],
-        ups: Sequence[StoredTensor],
-        downs: Sequence[StoredTensor],
-        activation: Activation,
-    ) -> Experts:
-        """Expert `e` is `downs[e](activation(gates[e](x)) * ups[e](x))`. All have one shape."""
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> Experts:
+        """All have one shape and one type."""
 
 
 class Ops(Protocol):

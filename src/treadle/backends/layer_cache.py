@@ -22,12 +22,6 @@ class LayerCache:
     conv_taps: int = 0
 
     @property
-    def bytes_per_token(self) -> int:
-        if self.kind in ("recurrent", "shared"):
-            return 0
-        return 2 * self.kv_heads * self.head_dim * 2  # K and V, 16 bits each
-
-    @property
     def conv_columns(self) -> int:
         return 2 * self.kv_heads * self.head_dim + self.value_heads * self.value_dim
 

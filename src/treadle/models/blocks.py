@@ -8,9 +8,9 @@ from typing import Self
 from treadle.backends.interface import (
     Activations,
     Attention,
+    Expert,
     Norm,
     Ops,
-    StoredTensor,
     Vector,
 )
 from treadle.checkpoint.tensors import take_columns, take_item, take_rows
@@ -123,14 +123,13 @@ class MixtureOfExperts:
     ) -> None:
         count, experts = weights.layer.experts, weights.under("experts")
         shares = experts.each(range(count), partial(self._expert, experts), kind=lambda _: None)
-        gates, ups, downs = zip(*shares, strict=True)
-        self._experts = weights.packer.experts(gates, ups, downs, activation_of(weights.config))
+        self._experts = weights.packer.experts(shares, activation_of(weights.config))
         # A small error in a score picks another expert, so the router is never quantized.
         self._router = weights.pack(weights.projection(router, count), min_bits=16)
         self._choice = (weights.config.raw.size("num_experts_per_tok"), normalize, scales)
 
     @staticmethod
-    def _expert(weights: Weights, index: int) -> list[StoredTensor]:
+    def _expert(weights: Weights, index: int) -> Expert:
         """This rank's share of its gate, up and down. Each has a tensor, or all are stacked."""
         hidden, count = weights.config.hidden_size, weights.layer.experts
         inner, own = weights.layer.expert_size, weights.shard.split(weights.layer.expert_size)
@@ -141,7 +140,8 @@ class MixtureOfExperts:
         else:
             inputs = [weights.projection(f"{index}.{name}_proj", inner) for name in ("gate", "up")]
             down = weights.tensor(f"{index}.down_proj.weight", hidden, inner)
-        return [*(take_rows(part.weight, own) for part in inputs), take_columns(down, own)]
+        gate, up = (take_rows(part.weight, own) for part in inputs)
+        return Expert(gate, up, take_columns(down, own))
 
     def share(self, ops: Ops, x: Activations, routed_by: Activations) -> Activations:
         """This rank's part of the result."""

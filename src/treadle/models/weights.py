@@ -14,6 +14,7 @@ from treadle.backends.interface import (
     Matrix,
     Norm,
     Packer,
+    StoredMatrix,
     StoredTensor,
     Vector,
 )
@@ -128,15 +129,9 @@ class Weights:
         bias = None
         if any(part.bias for part in parts):
             bias = array("f", chain.from_iterable(_bias_values(part) for part in parts))
-        stored = [part.weight for part in parts]
-        return self.packer.matrix(
-            stored,
-            bias,
-            activation=activation,
-            gated=gated,
-            min_bits=min_bits,
-            vocabulary=vocabulary,
-        )
+        weights = [part.weight for part in parts]
+        stored = StoredMatrix(weights, bias, activation, gated, min_bits, vocabulary)
+        return self.packer.matrix(stored)
 
     def pack_share(self, projection: Projection, inputs: range, min_bits: int = 4) -> Matrix:
         """This rank's inputs of a projection whose results the ranks add up."""

@@ -6,9 +6,8 @@ from msgspec.structs import astuple
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.kernels import choose_kernels
-from treadle.backends.cpu.sampler import sample, sampling_rules
 from treadle.backends.execution import Draw
-from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
+from treadle.messages import LogprobOptions, Sampling, TokenizedRequest, TokenLogprob
 
 CPU = _native.Cpu(choose_kernels(), 2)
 LOGITS = np.random.default_rng(0).normal(0, 2, 1003).astype(np.float32)
@@ -25,10 +24,10 @@ def draw(logits=LOGITS, count=1, history=(), mask=b"", logprobs=None, **settings
         sampling=Sampling(max_new_tokens=count, **settings),
         logprobs=logprobs,
     )
-    buffer, rules = _native.Buffer(count, len(logits)), sampling_rules(request)
+    buffer, rules = _native.Buffer(count, len(logits)), _native.SamplingRules(request)
     np.asarray(buffer.floats()).reshape(count, -1)[:, : len(logits)] = logits
     draws = [Draw(rules, len(PROMPT) + i, history=list(history), mask=mask) for i in range(count)]
-    return sample(CPU, buffer, draws)
+    return _native.sample(CPU, buffer, draws, TokenLogprob)
 
 
 def tokens(**options):

@@ -10,11 +10,9 @@ import torch
 from tests.backends.torch.gpus import new_gpu
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.kernels import choose_kernels
-from treadle.backends.cpu.sampler import sample as native_sample
-from treadle.backends.cpu.sampler import sampling_rules
 from treadle.backends.execution import CHOOSE, Draw
 from treadle.backends.torch.sampler import Sampler, TorchRules
-from treadle.messages import LogprobOptions, Sampling, TokenizedRequest
+from treadle.messages import LogprobOptions, Sampling, TokenizedRequest, TokenLogprob
 
 GPU = new_gpu()
 WIDTH = 45
@@ -39,8 +37,8 @@ def on_device(logits, draws, chosen_before=(0,)):
 def natively(logits, draws):
     buffer = _native.Buffer(len(draws), WIDTH)
     np.frombuffer(buffer.floats(), np.float32).reshape(len(draws), -1)[:, :WIDTH] = logits
-    draws = [Draw(sampling_rules(request), *rest) for request, *rest in draws]
-    return native_sample(_native.Cpu(choose_kernels(), 1), buffer, draws)
+    draws = [Draw(_native.SamplingRules(request), *rest) for request, *rest in draws]
+    return _native.sample(_native.Cpu(choose_kernels(), 1), buffer, draws, TokenLogprob)
 
 
 def tokens(drawn):

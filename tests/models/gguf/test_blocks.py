@@ -13,6 +13,7 @@ from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.execution import Span
+from treadle.backends.interface import StoredMatrix
 
 COLUMNS, TOKENS = 768, 11
 MIXES = [
@@ -39,10 +40,13 @@ class Stored:
 def apply(kernels, parts, x, quantization=None, **options):
     """The product of `x` and the packed matrix, and the matrix's rows as an embedding has them."""
     cpu, rows = _native.Cpu(kernels, 1), sum(part.shape[0] for part in parts)
-    matrix = CpuPacker(cpu, quantization).matrix(parts, **options)
+    matrix = CpuPacker(cpu, quantization).matrix(StoredMatrix(parts, **options))
     inputs = Stored("F32", rows)
     inputs._data[: len(x)] = x
-    table, ops = CpuPacker(cpu, None).matrix([inputs]), Recorder(cpu, rows, None, None)
+    table, ops = (
+        CpuPacker(cpu, None).matrix(StoredMatrix([inputs])),
+        Recorder(cpu, rows, None, None),
+    )
     slots = ops.linear(ops.embed(table), matrix), ops.embed(matrix)
     ops.program.run([Span(list(range(rows)))], [])
     product, embedded = (
@@ -103,5 +107,5 @@ def test_the_planner_counts_the_size_that_the_packer_takes():
         packers = CpuPacker(_native.Cpu(choose_kernels(), 1), None), CountingPacker("cpu", None, "")
         parts = [Stored(kind, 64) for kind in mix]
         for packer in packers:
-            packer.matrix(parts)
+            packer.matrix(StoredMatrix(parts))
         assert packers[0].total_bytes == packers[1].total_bytes > 0, mix

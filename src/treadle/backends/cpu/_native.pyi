@@ -5,6 +5,7 @@ from typing import TypeAlias
 from typing_extensions import Buffer as Bytes
 
 from treadle.backends.execution import Draw, Span
+from treadle.messages import TokenizedRequest, TokenLogprob
 
 _Floats: TypeAlias = Sequence[float]
 
@@ -145,26 +146,8 @@ class Program:
     def run(self, spans: Sequence[Span], taken_rows: Sequence[int], /) -> None: ...
 
 class SamplingRules:
-    seed: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    frequency_penalty: float
-    presence_penalty: float
-    repetition_penalty: float
-    logit_bias: list[tuple[int, float]]
-    prompt_length: int
-    min_new_tokens: int
-    stop_token_ids: list[int]
-    logprobs: bool
-    top_logprobs: int
-    requested_logprobs: list[int]
+    def __init__(self, request: TokenizedRequest, /) -> None: ...
 
-class Drawn:
-    token_id: int
-    logprob: float
-    top: list[tuple[int, float]]
-    requested: list[tuple[int, float]]
-
-def sample(cpu: Cpu, logits: Buffer, draws: Sequence[Draw], /) -> list[Drawn]: ...
+def sample(
+    cpu: Cpu, logits: Buffer, draws: Sequence[Draw], result_type: type[TokenLogprob], /
+) -> list[TokenLogprob]: ...

@@ -8,7 +8,6 @@ from treadle.backends.cpu.caches import Caches
 from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
-from treadle.backends.cpu.sampler import sample, sampling_rules
 from treadle.backends.execution import Draw, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
@@ -64,7 +63,7 @@ class CpuBackend:
         self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
 
     def rules(self, request: TokenizedRequest) -> _native.SamplingRules:
-        return sampling_rules(request)
+        return _native.SamplingRules(request)
 
     def begin_step(self) -> None:
         pass
@@ -81,5 +80,5 @@ class CpuBackend:
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         assert self._head, "only the last stage has logits"
-        drawn = sample(self._cpu, self._head.logits, draws)
+        drawn = _native.sample(self._cpu, self._head.logits, draws, TokenLogprob)
         return lambda: drawn

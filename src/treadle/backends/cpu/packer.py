@@ -8,7 +8,7 @@ from typing import NamedTuple
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Format
 from treadle.backends.formats import FORMATS
-from treadle.backends.interface import Activation, Floats, StoredTensor
+from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix
 
 
 class CpuExperts(NamedTuple):
@@ -29,60 +29,36 @@ class CpuPacker:
     def vector(self, values: Floats) -> Floats:
         return values
 
-    def matrix(
-        self,
-        parts: Sequence[StoredTensor],
-        bias: Floats | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        min_bits: int = 4,
-        vocabulary: bool = False,
-    ) -> _native.Matrix:
-        spec = matrix_spec(parts, self._quantization, min_bits, vocabulary, activation, gated)
-        matrix, first_row = _native.Matrix(self._cpu, self._arena, spec), 0
-        for part in parts:
+    def matrix(self, stored: StoredMatrix) -> _native.Matrix:
+        matrix = _native.Matrix(self._cpu, self._arena, matrix_spec(stored, self._quantization))
+        first_row = 0
+        for part in stored.parts:
             for offset, data in part.slices():
                 matrix.fill(first_row + offset, data, part.dtype)
             first_row += part.shape[0]
-        if bias is not None:
-            matrix.set_bias(bias)
+        if stored.bias is not None:
+            matrix.set_bias(stored.bias)
         return matrix
 
-    def experts(
-        self,
-        gates: Sequence[StoredTensor],
-        ups: Sequence[StoredTensor],
-        downs: Sequence[StoredTensor],
-        activation: Activation,
-    ) -> CpuExperts:
-        pairs = zip(gates, ups, strict=True)
-        gate_ups = [self.matrix(pair, activation=activation, gated=True) for pair in pairs]
-        return CpuExperts(gate_ups, [self.matrix([down]) for down in downs])
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> CpuExperts:
+        gate_ups = [StoredMatrix([it.gate, it.up], None, activation, gated=True) for it in experts]
+        downs = [StoredMatrix([it.down]) for it in experts]
+        return CpuExperts(list(map(self.matrix, gate_ups)), list(map(self.matrix, downs)))
 
 
-def matrix_spec(
-    parts: Sequence[StoredTensor],
-    quantization: str | None,
-    min_bits: int = 4,
-    vocabulary: bool = False,
-    activation: Activation | None = None,
-    gated: bool = False,
-) -> _native.MatrixSpec:
+def matrix_spec(stored: StoredMatrix, quantization: str | None) -> _native.MatrixSpec:
     """Unless quantization is asked for, its format holds all the parts' types without loss."""
-    dtypes, columns = {part.dtype for part in parts}, parts[0].shape[1]
+    rows, columns = sum(part.shape[0] for part in stored.parts), stored.parts[0].shape[1]
+    dtypes = {part.dtype for part in stored.parts}
     floats = {dtype for dtype in dtypes if FORMATS[dtype].is_float}
     # With 8-bit activations, the head alone would make a third of all of int8's error.
-    if vocabulary and quantization == "int8" and columns % FORMATS["q8_0"].block_values == 0:
+    if stored.vocabulary and quantization == "int8" and columns % FORMATS["q8_0"].block_values == 0:
         packed_as, dtypes = Format.coded, {"q8_0" if d in floats else d for d in dtypes}
-    elif quantization and min_bits <= 8:
-        packed_as = Format["int8" if min_bits == 8 else quantization]
+    elif quantization and stored.min_bits <= 8:
+        packed_as = Format["int8" if stored.min_bits == 8 else quantization]
     elif not floats:
         packed_as = Format.coded
     else:
         packed_as = Format[min(dtypes)] if len(dtypes) == 1 else Format.f32
-    rows, native_activation = (
-        sum(part.shape[0] for part in parts),
-        _native.Activation[activation or "none"],
-    )
-    return _native.MatrixSpec(rows, columns, packed_as, list(dtypes), native_activation, gated)
+    activation = _native.Activation[stored.activation or "none"]
+    return _native.MatrixSpec(rows, columns, packed_as, list(dtypes), activation, stored.gated)

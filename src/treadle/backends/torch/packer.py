@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.formats import FLOAT_TYPES
-from treadle.backends.interface import Activation, Floats, StoredTensor
+from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix, StoredTensor
 
 _STORED_TYPES = {name: getattr(torch, torch_name) for torch_name, name in FLOAT_TYPES.items()}
 
@@ -47,33 +47,17 @@ class TorchPacker:
     def vector(self, values: Floats) -> Tensor:
         return self._new(torch.float32, len(values)).copy_(_read(values, torch.float32))
 
-    def matrix(
-        self,
-        parts: Sequence[StoredTensor],
-        bias: Floats | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        min_bits: int = 4,
-        vocabulary: bool = False,
-    ) -> TorchMatrix:
-        weight = self._stack(parts)
-        packed_bias = None
-        if bias is not None:
-            packed_bias = self._new(self._dtype, len(bias)).copy_(_read(bias, torch.float32))
-        return TorchMatrix(weight, packed_bias, activation, gated)
+    def matrix(self, stored: StoredMatrix) -> TorchMatrix:
+        weight, bias = self._stack(stored.parts), None
+        if stored.bias is not None:
+            bias = self._new(self._dtype, len(stored.bias)).copy_(_read(stored.bias, torch.float32))
+        return TorchMatrix(weight, bias, stored.activation, stored.gated)
 
-    def experts(
-        self,
-        gates: Sequence[StoredTensor],
-        ups: Sequence[StoredTensor],
-        downs: Sequence[StoredTensor],
-        activation: Activation,
-    ) -> TorchExperts:
-        gate_up = self._stack([part for pair in zip(gates, ups, strict=True) for part in pair])
-        down = self._stack(downs)
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> TorchExperts:
+        gate_up = self._stack([part for expert in experts for part in (expert.gate, expert.up)])
+        down = self._stack([expert.down for expert in experts])
         for stacked in (gate_up, down):
-            stacked.data = stacked.unflatten(0, (len(downs), -1))
+            stacked.data = stacked.unflatten(0, (len(experts), -1))
         return TorchExperts(gate_up, down, activation)
 
     def _stack(self, parts: Sequence[StoredTensor]) -> Tensor:

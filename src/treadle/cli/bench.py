@@ -9,6 +9,7 @@ from typing import Any
 import uvloop
 
 from treadle.args.command_line import Parser, add_option, number
+from treadle.args.flags import dashed
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli import interrupts
 from treadle.cli.http_client import Client, client_key
@@ -74,7 +75,7 @@ def _add_load_flags(load: argparse._ArgumentGroup) -> None:
     add_option(load, "--rate", type=number(float), metavar="X", help="Poisson arrivals per second")
     for name, summary in _SHAPE.items():
         count = number(int, zero=name == "shared_tokens")
-        add_option(load, f"--{name.replace('_', '-')}", type=count, metavar="N", help=summary)
+        add_option(load, dashed(name), type=count, metavar="N", help=summary)
     add_option(
         load, "--repeats", type=number(int), default=1, metavar="N", help="runs of each workload"
     )

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pydoc_data.topics import topics
 
 Prompt = list[int] | str
@@ -58,12 +59,10 @@ class PromptSource:
 
     def arrivals(self, workload: Workload) -> list[float]:
         """Each request's time of arrival, in seconds from the start."""
-        times = [0.0]
-        for _ in range(workload.requests - 1):
-            times.append(
-                times[-1] + self._random.expovariate(workload.rate) if workload.rate else 0
-            )
-        return times
+        if not workload.rate:
+            return [0.0] * workload.requests
+        gaps = (self._random.expovariate(workload.rate) for _ in range(workload.requests - 1))
+        return list(accumulate(gaps, initial=0.0))
 
     def _positions(self, count: int) -> list[int]:
         # A random start keeps the server's prefix cache cold, even from one run to the next.

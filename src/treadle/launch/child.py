@@ -1,9 +1,11 @@
 """Where every child process starts: `python -m treadle.launch.child NAME ...`.
 
-It runs the function that the launcher sends, and does not outlive the launcher.
+It runs the function that the launcher sends, and does not outlive the launcher. Pickles come down
+the channel, but only JSON goes up.
 """
 
 import gc
+import json
 import os
 import pickle
 import queue
@@ -18,19 +20,22 @@ from typing import Any, NoReturn
 
 from treadle.errors import TreadleError
 from treadle.ipc import Channel, channel_to_parent
-from treadle.launch.pipes import PipeWriter, failure_report
 
 
 class ParentProcess:
-    """The launcher, as a child sees it."""
+    """The launcher, as a child sees it. A hook gets it as `pipe_writer`."""
 
     def __init__(self, pid: int, channel: Channel, folder: str) -> None:
-        self.pipe_writer = PipeWriter(channel)
+        self._channel = channel
         self._pid = pid
         self._folder = folder
         self._frames: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
-        threading.Thread(target=self._read, args=(channel,), daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, report: dict[str, Any]) -> None:
+        """Any thread may call this."""
+        self._channel.send(json.dumps(report, default=str).encode())
 
     def receive(self) -> Any:
         return pickle.loads(self._frames.get())
@@ -44,8 +49,8 @@ class ParentProcess:
                 stream.flush()
         os._exit(status)
 
-    def _read(self, channel: Channel) -> None:
-        for frame in channel:
+    def _read(self) -> None:
+        for frame in self._channel:
             self._frames.put(frame)
         self._watch(interval=0.01)  # a dying process closes its socket a moment before it is gone
 
@@ -65,12 +70,14 @@ def main() -> None:
     gc.set_threshold(50_000)  # imports make much that lives and little garbage
     try:
         parent.receive()(parent)
+    except TreadleError as error:
+        parent.send({"status": "failed", "type": type(error).__name__, "message": str(error)})
     except BaseException as error:
-        if not isinstance(error, TreadleError):
-            traceback.print_exc()
-        parent.pipe_writer.send(failure_report(error))
-        parent.exit(1)
-    parent.exit(0)
+        traceback.print_exc()
+        parent.send({"status": "failed", "type": "", "message": f"{type(error).__name__}: {error}"})
+    else:
+        parent.exit(0)
+    parent.exit(1)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from treadle.frontend.generation import Observer
@@ -30,7 +30,9 @@ async def front_end(manager: TokenizerManager) -> AsyncIterator[list[Observer]]:
 
             tracer = Tracer(args.otlp_traces_endpoint, args.model_name)
             observers.append(tracer)
-            stack.push_async_callback(_give_a_moment, tracer.close)
+            stack.push_async_callback(
+                lambda: asyncio.wait([in_daemon_thread(tracer.close)], timeout=_SECONDS_TO_FLUSH)
+            )
         stack.callback(manager.close)
         await manager.control(GetLoad())
         stack.callback(asyncio.create_task(_watch(manager)).cancel)
@@ -55,7 +57,3 @@ async def _watch(manager: TokenizerManager) -> None:
             if not was_stuck and not manager.engine_failure:
                 logger.error("Failing open requests, as %s (see --watchdog-timeout)", message)
         was_stuck = is_stuck
-
-
-async def _give_a_moment(flush: Callable[[], None]) -> None:
-    await asyncio.wait([in_daemon_thread(flush)], timeout=_SECONDS_TO_FLUSH)

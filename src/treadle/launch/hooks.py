@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
-from treadle.launch.pipes import PipeWriter
 from treadle.planner.ranks import Ranks, local_ranks, rank_label
 from treadle.system import numa_share
 from treadle.telemetry.logs import configure_logging
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from treadle.scheduler.scheduler import Scheduler
 
 InitTokenizerManager = Callable[[ServerArgs, PortArgs], "tuple[TokenizerManager, TemplateManager]"]
-RunSchedulerProcess = Callable[[ServerArgs, PortArgs, Ranks, PipeWriter], None]
+RunSchedulerProcess = Callable[[ServerArgs, PortArgs, Ranks, "ParentProcess"], None]
 RunDetokenizerProcess = Callable[[ServerArgs, PortArgs], None]
 
 
@@ -47,7 +46,7 @@ def run_scheduler_process(
     server_args: ServerArgs,
     port_args: PortArgs,
     ranks: Ranks,
-    pipe_writer: PipeWriter,
+    pipe_writer: ParentProcess,
     scheduler_class: type[Scheduler] | None = None,
 ) -> None:
     """Load the model, send one ready dict through `pipe_writer`, and schedule for ever."""
@@ -85,7 +84,7 @@ def scheduler_main(
     if len(peers) > 1 and server_args.device == "cpu" and hasattr(os, "sched_setaffinity"):
         # Before any thread starts or weight loads, so that the memory is local too.
         os.sched_setaffinity(0, numa_share(peers.index(ranks), len(peers)))
-    hook(server_args, port_args, ranks, parent.pipe_writer)
+    hook(server_args, port_args, ranks, parent)
 
 
 def router_main(server_args: ServerArgs, port_args: PortArgs, _parent: ParentProcess) -> None:

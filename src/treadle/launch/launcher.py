@@ -16,7 +16,7 @@ from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, EngineError, TreadleError
 from treadle.launch import hooks
 from treadle.launch.supervisor import Report, Supervisor
-from treadle.models.model_config import ModelConfig, fetch_supported_config
+from treadle.models.model_config import fetch_supported_config
 from treadle.models.registry import with_registered_models
 from treadle.planner.devices import choose_backend, memory_for_plan
 from treadle.planner.plan import make_plan
@@ -64,14 +64,14 @@ def launch_subprocesses(
         arguments = (server_args, port_args)
         ready = _start_schedulers(run_scheduler_process_func, *arguments, supervisor)
         if server_args.dp_size > 1:
-            supervisor.spawn("router").tell(partial(hooks.router_main, *arguments))
-        supervisor.spawn("detokenizer").tell(
+            supervisor.spawn("router").send(partial(hooks.router_main, *arguments))
+        supervisor.spawn("detokenizer").send(
             partial(hooks.detokenizer_main, run_detokenizer_process_func, *arguments)
         )
         if _while_loading:
             _while_loading(*arguments)
         tokenizer_manager, template_manager = init_tokenizer_manager_func(*arguments)
-        scheduler_infos = _ready_dicts(server_args, ready, supervisor)
+        scheduler_infos = _scheduler_infos(server_args, ready, supervisor)
         scheduler_infos += nodes.wait_until_ready() if nodes else []
     except BaseException as error:
         _tell_other_nodes(error, supervisor)
@@ -87,7 +87,7 @@ def launch_subprocesses(
 
 def launch_other_node(
     server_args: ServerArgs, hook: hooks.RunSchedulerProcess, supervisor: Supervisor
-) -> Future[Report]:
+) -> Future[None]:
     """Join node 0 and load this node's ranks. The future is done when node 0 stops in order."""
     try:
         server_args, port_args, nodes = _prepare(server_args, supervisor, None)
@@ -96,16 +96,11 @@ def launch_other_node(
         for report in ready:  # node 0 may stop while they load
             wait([report, nodes.stopped, supervisor.failure], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         if not nodes.stopped.done():
-            nodes.report_ready(_ready_dicts(server_args, ready, supervisor))
+            nodes.report_ready(_scheduler_infos(server_args, ready, supervisor))
     except BaseException as error:
         _tell_other_nodes(error, supervisor)
         raise
     return nodes.stopped
-
-
-def for_worker(port_args: PortArgs, number: int) -> PortArgs:
-    """What a further worker gets. It differs from worker 0's in the address for replies."""
-    return replace(port_args, tokenizer_ipc_name=f"{port_args.tokenizer_worker_ipc_name}-{number}")
 
 
 def _prepare(
@@ -114,7 +109,12 @@ def _prepare(
     """Settle the limits, with the other nodes if there are any, and allocate the addresses."""
     configure_logging(args.log_level)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
-    args, model_config = _checked(args)
+    if args.enable_trace:
+        from treadle.telemetry.trace_settings import check_trace_settings
+
+        check_trace_settings(args.otlp_traces_endpoint)
+    model_config = fetch_supported_config(args.model_path, args.revision)
+    args = choose_backend(args, model_config)
     memory, nodes = memory_for_plan(args, model_config), None
     if args.nnodes > 1:
         from treadle.launch.nodes import Nodes
@@ -137,15 +137,6 @@ def _prepare(
     return args, port_args, nodes
 
 
-def _checked(args: ServerArgs) -> tuple[ServerArgs, ModelConfig]:
-    if args.enable_trace:
-        from treadle.telemetry.trace_settings import check_trace_settings
-
-        check_trace_settings(args.otlp_traces_endpoint)
-    model_config = fetch_supported_config(args.model_path, args.revision)
-    return choose_backend(args, model_config), model_config
-
-
 def _start_schedulers(
     hook: hooks.RunSchedulerProcess, args: ServerArgs, port_args: PortArgs, supervisor: Supervisor
 ) -> list[Future[Report]]:
@@ -156,7 +147,7 @@ def _start_schedulers(
     ]
 
 
-def _ready_dicts(
+def _scheduler_infos(
     args: ServerArgs, ready: list[Future[Report]], supervisor: Supervisor
 ) -> list[Report]:
     return [

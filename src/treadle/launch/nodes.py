@@ -33,12 +33,12 @@ class Nodes:
     """This launcher's links. When one breaks, or a node fails, every node's supervisor fails."""
 
     def __init__(self, args: ServerArgs, model: ModelConfig, supervisor: Supervisor) -> None:
-        self.stopped: Future[Report] = Future()  # node 0 has stopped in an orderly way
+        self.stopped: Future[None] = Future()  # node 0 has stopped in an orderly way
         self._args, self._settings = args, _settings(args, model)
         self._address = split_address(args.dist_init_addr)
         self._supervisor = supervisor
         self._links: dict[int, NodeLink] = {}
-        self._ready: list[Future[Report]] = []
+        self._ready: list[Future[list[Report]]] = []
         self._deadline = time.monotonic() + args.dist_timeout
         links, failure = self._links, supervisor.failure
         failure.add_done_callback(lambda _: _close_links(links, failure))
@@ -82,7 +82,7 @@ class Nodes:
 
     def wait_until_ready(self) -> list[Report]:
         """On node 0: the ready dicts of the other nodes' schedulers."""
-        return [info for ready in self._ready for info in self._supervisor.wait_for(ready)["infos"]]
+        return [info for ready in self._ready for info in self._supervisor.wait_for(ready)]
 
     def join(self, memory_bytes: int) -> tuple[Plan, tuple[str, int]]:
         """On another node: return node 0's plan, and the address of the ranks' store."""
@@ -141,16 +141,16 @@ class Nodes:
             raise ConfigError(problems[0])
         self._links[node] = link
 
-    def _watch(self, node: int) -> Future[Report]:
+    def _watch(self, node: int) -> Future[list[Report]]:
         link, stopped, fail = self._links[node], self.stopped, self._supervisor.fail
-        ready: Future[Report] = Future()
+        ready: Future[list[Report]] = Future()
 
         def read() -> None:
             if isinstance(message := link.receive(), Ready):
-                ready.set_result({"infos": message.scheduler_infos})
+                ready.set_result(message.scheduler_infos)
                 message = link.receive()
             if node == 0 and message == Goodbye():
-                stopped.set_result({})
+                stopped.set_result(None)
             else:
                 fail(_error_from(node, message))
 

@@ -8,16 +8,16 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from treadle import ipc
-from treadle.errors import ConfigError, EngineError, TreadleError
-from treadle.launch.pipes import error_from_report
+from treadle.errors import ConfigError, EngineError, ModelError, TreadleError
 
+T = TypeVar("T")
 Report = dict[str, Any]
 
 
@@ -27,7 +27,7 @@ class Child:
     def __init__(self, name: str, folder: Path, on_exit: Callable[[TreadleError], None]) -> None:
         self.name = name
         # In a group of its own, it survives a kill of ours for long enough to clean up.
-        self._process, self._channel = ipc.spawn(
+        self.process, self.channel = ipc.spawn(
             "treadle.launch.child", name, os.getpid(), folder, process_group=0
         )
         self._awaited: deque[Future[Report]] = deque()
@@ -37,10 +37,6 @@ class Child:
         self._reader.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.returncode is None
-
     def send(self, message: object) -> None:
         try:
             frame = cloudpickle.dumps(message)
@@ -49,9 +45,7 @@ class Child:
                 f"a hook or an argument cannot be sent to the {self.name}: {error}. "
                 "Create locks, files and connections in __init__, not in a global"
             ) from error
-        self._channel.send(frame)
-
-    tell = send
+        self.channel.send(frame)
 
     def ask(self, message: object) -> Future[Report]:
         """Send a message. The future gets the child's next report, if there ever is one."""
@@ -61,23 +55,16 @@ class Child:
         self.send(message)
         return report
 
-    def kill(self) -> None:
-        self._process.kill()
-
-    def join(self) -> None:
-        self._process.wait()
-        self._channel.close()
-
     def _read(self) -> None:
-        for frame in self._channel:
+        for frame in self.channel:
             report = json.loads(frame)
             if report.get("status") == "failed":
-                self._error = error_from_report(self.name, report)
+                self._error = _error_from(self.name, report)
             elif self._awaited:
                 self._awaited.popleft().set_result(report)
 
     def _watch(self) -> None:
-        status = self._process.wait()
+        status = self.process.wait()
         self._reader.join(timeout=0.5)  # its last words, unless a fork of it holds the socket
         self._on_exit(self._error or EngineError(f"the {self.name} {_describe_exit(status)}"))
 
@@ -108,12 +95,9 @@ class Supervisor:
         self._children.append(child)
         return child
 
-    def wait_for(self, report: Future[Report]) -> Report:
+    def wait_for(self, report: Future[T]) -> T:
         """Block until the report arrives, or raise the error of a child that ended first."""
-        settled = threading.Event()
-        report.add_done_callback(lambda _: settled.set())
-        self.failure.add_done_callback(lambda _: settled.set())
-        settled.wait()
+        wait([report, self.failure], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         if self.failure.done():
             raise self.failure.result()
         return report.result()
@@ -142,11 +126,20 @@ def _stop(
     for closer in closers:
         closer()
     for child in children:
-        child.kill()
+        child.process.kill()
     for child in children:
-        child.join()
+        child.process.wait()
+        child.channel.close()
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _error_from(name: str, report: Report) -> TreadleError:
+    """What is wrong with the arguments or the model keeps its type across processes."""
+    for error_type in (ConfigError, ModelError):
+        if report["type"] == error_type.__name__:
+            return error_type(report["message"])
+    return EngineError(f"the {name} failed: {report['message']}")
 
 
 def _describe_exit(status: int) -> str:

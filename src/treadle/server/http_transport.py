@@ -1,4 +1,4 @@
-"""HTTP as a `Transport`, on uvicorn."""
+"""The HTTP transport, on uvicorn."""
 
 import asyncio
 import time
@@ -40,11 +40,13 @@ class HttpTransport:
         self._server.lifespan = config.lifespan_class(config)
 
     async def start(self) -> None:
+        """Return once it listens. With several workers, each binds the port with SO_REUSEPORT."""
         shared = self._args.tokenizer_worker_num > 1
         await self._server.startup([listen(self._args.host, self._port, shared)])
         self._clock = asyncio.create_task(self._tick())
 
     async def stop(self) -> None:
+        """Close the port and every connection. Open calls have had their chance by now."""
         self._clock.cancel()
         for listener in self._server.servers:
             listener.close()

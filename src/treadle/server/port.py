@@ -3,7 +3,8 @@
 import errno
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from treadle.errors import ConfigError
 
@@ -14,32 +15,31 @@ _LOADING = (
 )
 
 
-class Reservation:
-    """Holds a port, and answers every caller with 503, until a transport can take over."""
+@contextmanager
+def reserve(host: str, port: int, flag: str) -> Iterator[int]:
+    """Hold a port and yield its number. Every caller gets 503 until a transport can take over."""
+    try:
+        listener = listen(host, port)
+    except (OSError, UnicodeError) as error:
+        in_use = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise ConfigError(
+            f"cannot listen on {authority(host, port)}: {reason}. "
+            f"Choose another {flag if in_use else '--host'}"
+        ) from None
+    threading.Thread(target=_accept, args=(listener,), daemon=True).start()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        with listener, suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
 
-    def __init__(self, host: str, port: int, flag: str = "--port") -> None:
-        try:
-            self._socket = listen(host, port)
-        except (OSError, UnicodeError) as error:
-            in_use = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
-            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-            raise ConfigError(
-                f"cannot listen on {authority(host, port)}: {reason}. "
-                f"Choose another {flag if in_use else '--host'}"
-            ) from None
-        self.port: int = self._socket.getsockname()[1]
-        threading.Thread(target=self._accept, daemon=True).start()
 
-    def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread
-        self._socket.close()
-
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                connection, _ = self._socket.accept()
-                threading.Thread(target=_turn_away, args=(connection,), daemon=True).start()
+def _accept(listener: socket.socket) -> None:
+    with suppress(OSError):
+        while True:
+            connection, _ = listener.accept()
+            threading.Thread(target=_turn_away, args=(connection,), daemon=True).start()
 
 
 def _turn_away(connection: socket.socket) -> None:

@@ -1,11 +1,10 @@
-"""What a tokenizer worker offers to its transports, and what it asks of them."""
+"""What a tokenizer worker offers to its transports, HTTP and gRPC."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from treadle.args.server_args import ServerArgs
 from treadle.chat.templates import TemplateManager
 from treadle.errors import UnavailableError
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -18,26 +17,13 @@ if TYPE_CHECKING:
 SHUTTING_DOWN = "the server is shutting down"
 
 
-class Transport(Protocol):
-    """A wire protocol on a port. It is built from a `Service`, in the worker's event loop."""
-
-    async def start(self) -> None:
-        """Return once it listens. With several workers, each binds the port with SO_REUSEPORT."""
-
-    async def stop(self) -> None:
-        """Close the port and every connection. Open calls have had their chance by now."""
-
-
 class Service:
     """One worker's managers, keys, health and count of open calls."""
 
     def __init__(
-        self,
-        server_args: ServerArgs,
-        tokenizer_manager: TokenizerManager,
-        template_manager: TemplateManager,
+        self, tokenizer_manager: TokenizerManager, template_manager: TemplateManager
     ) -> None:
-        self.server_args = server_args
+        self.server_args = server_args = tokenizer_manager.server_args
         self.tokenizer_manager = tokenizer_manager
         self.template_manager = template_manager
         self.scheduler_infos: list[dict[str, Any]] = []

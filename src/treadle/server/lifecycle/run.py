@@ -26,70 +26,66 @@ READY_LINE = "The server is fired up and ready to roll!"  # SGLang's, which scri
 _SECONDS_TO_STOP = 3.5
 
 
-class Run:
+class Server:
     def __init__(
         self,
         launched: Launched,
         children: list[Child],
         supervisor: Supervisor,
-        signals: StopSignals,
         marks: dict[str, float],
+        warm_up: Callable[[ServerArgs], object],
+        launch_callback: Callable[[], object] | None,
     ) -> None:
         self._args = launched.tokenizer_manager.server_args
         self._scheduler_infos = launched.scheduler_infos
         self._local = Worker(launched.tokenizer_manager, launched.template_manager)
         self._children = children
         self._supervisor = supervisor
-        self._signals = signals
         self._marks = marks
+        self._warm_up = warm_up
+        self._launch_callback = launch_callback
 
-    def serve(
-        self, warm_up: Callable[[ServerArgs], object], callback: Callable[[], object] | None
-    ) -> None:
-        uvloop.run(self._serve(warm_up, callback))
+    def run(self, signals: StopSignals) -> None:
+        uvloop.run(self._serve(signals))
 
-    async def _serve(
-        self, warm_up: Callable[[ServerArgs], object], callback: Callable[[], object] | None
-    ) -> None:
-        signals = _queue_of(self._signals)
+    async def _serve(self, stop_signals: StopSignals) -> None:
+        signals = _queue_of(stop_signals)
         failure = asyncio.wrap_future(self._supervisor.failure)
-        opening = asyncio.create_task(self._open(warm_up, callback))
+        opening = asyncio.create_task(self._open())
         await _first_of(failure, signals.get())
         opening.cancel()
         if not failure.done():
             seconds = self._args.drain_timeout
             logger.info("Draining for up to %g s; signal again to stop now", seconds)
-            await _first_of(failure, signals.get(), self._on_all("drain"), asyncio.sleep(seconds))
+            await _first_of(
+                failure, signals.get(), self._broadcast("drain"), asyncio.sleep(seconds)
+            )
         error = failure.result() if failure.done() else None
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_STOP):
-                await self._on_all("stop", str(error or SHUTTING_DOWN))
+                await self._broadcast("stop", str(error or SHUTTING_DOWN))
         if error:
             raise error
         logger.info("Stopped")
 
-    async def _open(
-        self, warm_up: Callable[[ServerArgs], object], callback: Callable[[], object] | None
-    ) -> None:
+    async def _open(self) -> None:
         step = "opening the port"
         try:
-            await self._on_all("start", self._scheduler_infos)
+            await self._broadcast("start", self._scheduler_infos)
             self._marks["workers"] = time.monotonic()
             logger.info("%s", listening_line(self._args))
             step = "warm-up"
             if not self._args.skip_server_warmup:
-                if not (result := await in_daemon_thread(partial(warm_up, self._args))):
+                if not (result := await in_daemon_thread(partial(self._warm_up, self._args))):
                     raise EngineError(f"execute_warmup_func returned {result!r}")
                 self._marks["warm-up"] = time.monotonic()
-            await self._on_all("mark_warm")
-            for line in (
-                *summary_lines(self._args, self._scheduler_infos, self._marks),
-                READY_LINE,
-            ):
+            await self._broadcast("mark_warm")
+            for line in summary_lines(self._args, self._scheduler_infos, self._marks):
                 logger.info("%s", line)
+            logger.info(READY_LINE)
             step = "launch_callback"
-            if callback:
-                await in_daemon_thread(callback)
+            if self._launch_callback:
+                await in_daemon_thread(self._launch_callback)
         except Exception as error:
             ours = isinstance(error, TreadleError)
             if not ours:
@@ -97,10 +93,10 @@ class Run:
             reason = str(error) if ours else f"{type(error).__name__}: {error}"
             self._supervisor.fail(EngineError(f"{step} failed: {reason}"))
 
-    async def _on_all(self, method: str, *arguments: object) -> None:
+    async def _broadcast(self, method: str, *arguments: object) -> None:
         """Run one of `Worker`'s steps everywhere. If a worker dies in it, the supervisor knows."""
         # A step needs every worker, but a stop must not wait for a dead one.
-        children = [child for child in self._children if child.is_alive or method != "stop"]
+        children = [c for c in self._children if c.process.returncode is None or method != "stop"]
         remote = [asyncio.wrap_future(child.ask((method, arguments))) for child in children]
         await asyncio.gather(getattr(self._local, method)(*arguments), *remote)
 

@@ -11,7 +11,8 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -19,11 +20,11 @@ from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, install_hint
 from treadle.launch import hooks
-from treadle.launch.launcher import for_worker, launch_subprocesses
+from treadle.launch.launcher import launch_subprocesses
 from treadle.launch.supervisor import Child, Supervisor
 from treadle.server.lifecycle.signals import StopSignals
 from treadle.server.lifecycle.warmup import execute_warmup
-from treadle.server.port import Reservation
+from treadle.server.port import reserve
 
 _GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 
@@ -45,7 +46,8 @@ def launch_server(
             from treadle.server.lifecycle.other_node import run_other_node
 
             return run_other_node(server_args, run_scheduler_process_func, signals)
-        ports = _take_ports(server_args, stack)
+        reserved_ports = stack.enter_context(ExitStack())
+        _reserve_ports(server_args, reserved_ports)
         supervisor = stack.enter_context(Supervisor())
         children: list[Child] = []
 
@@ -56,7 +58,8 @@ def launch_server(
             from treadle.server.lifecycle.worker import import_transports, run_worker
 
             for number, child in enumerate(children, 1):
-                own_ports = for_worker(port_args, number)
+                reply_address = f"{port_args.tokenizer_worker_ipc_name}-{number}"
+                own_ports = replace(port_args, tokenizer_ipc_name=reply_address)
                 child.send(partial(run_worker, init_tokenizer_manager_func, planned, own_ports))
             import_transports(planned)
 
@@ -69,13 +72,11 @@ def launch_server(
             _while_loading=while_loading,
         )
         marks["load"] = time.monotonic()
-        from treadle.server.lifecycle.run import Run
+        from treadle.server.lifecycle.run import Server
 
-        for port in ports:
-            port.close()
-        Run(launched, children, supervisor, signals, marks).serve(
-            execute_warmup_func, launch_callback
-        )
+        reserved_ports.close()
+        server = Server(launched, children, supervisor, marks, execute_warmup_func, launch_callback)
+        server.run(signals)
 
 
 def _checked_copy(server_args: ServerArgs) -> ServerArgs:
@@ -95,14 +96,11 @@ def _prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_535)), hard))
 
 
-def _take_ports(args: ServerArgs, stack: ExitStack) -> list[Reservation]:
-    """Reserve the ports, and put their numbers in place of any 0 or None in `args`."""
-    ports = [stack.enter_context(closing(Reservation(args.host, args.port)))]
+def _reserve_ports(args: ServerArgs, stack: ExitStack) -> None:
+    """Put the ports' numbers in place of any 0 or None in `args`."""
+    port = stack.enter_context(reserve(args.host, args.port, "--port"))
     if args.grpc_mode and args.enable_metrics:
-        if args.metrics_port is None:
-            args.metrics_port = (args.port + 1) % 65_536 if args.port else 0
-        reservation = Reservation(args.host, args.metrics_port, "--metrics-port")
-        ports.append(stack.enter_context(closing(reservation)))
-        args.metrics_port = reservation.port
-    args.port = ports[0].port
-    return ports
+        if (wanted := args.metrics_port) is None:
+            wanted = (args.port + 1) % 65_536 if args.port else 0
+        args.metrics_port = stack.enter_context(reserve(args.host, wanted, "--metrics-port"))
+    args.port = port

@@ -1,6 +1,7 @@
 """The default warm-up: one short request to the server's own port."""
 
 import json
+from contextlib import closing
 
 from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError
@@ -18,13 +19,11 @@ def execute_warmup(server_args: ServerArgs) -> bool:
 
     body = {"text": "Hello", "sampling_params": {"max_new_tokens": 2, "temperature": 0}}
     headers = {"Authorization": f"Bearer {server_args.api_key}"} if server_args.api_key else {}
-    connection = HTTPConnection(reachable_host(server_args.host), server_args.port)
-    try:
+    host = reachable_host(server_args.host)
+    with closing(HTTPConnection(host, server_args.port)) as connection:
         connection.request("POST", "/generate", json.dumps(body), headers)
         reply = connection.getresponse()
         content = reply.read().decode(errors="replace")
-    finally:
-        connection.close()
     if reply.status != 200:
         raise EngineError(f"/generate answered {reply.status}: {content}")
     return True

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import importlib
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -19,11 +18,13 @@ from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.front_end import front_end
 from treadle.launch.hooks import InitTokenizerManager
 from treadle.launch.threads import in_daemon_thread
-from treadle.server.service import Service, Transport
+from treadle.server.service import Service
 from treadle.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
     from treadle.launch.child import ParentProcess
+    from treadle.server.grpc.transport import GrpcTransport
+    from treadle.server.http_transport import HttpTransport
 
 _SECONDS_TO_SEND_ERRORS = 1.0
 
@@ -35,13 +36,30 @@ class Worker:
         self, tokenizer_manager: TokenizerManager, template_manager: TemplateManager
     ) -> None:
         self._manager = tokenizer_manager
-        self._service = Service(tokenizer_manager.server_args, tokenizer_manager, template_manager)
+        self._service = Service(tokenizer_manager, template_manager)
         self._observers: list[Observer] = []
         self._stack = AsyncExitStack()
 
     async def start(self, scheduler_infos: list[dict[str, Any]]) -> None:
-        self._service.scheduler_infos += scheduler_infos
-        await self._stack.enter_async_context(self._lifespan())
+        """Tracing, metrics and the transports with their keys, for any number of workers."""
+        service, args = self._service, self._service.server_args
+        service.scheduler_infos += scheduler_infos
+        self._observers = await self._stack.enter_async_context(front_end(self._manager))
+        if args.enable_metrics:
+            from treadle.telemetry.metrics import Metrics
+
+            folder = self._manager.port_args.directory
+            service.metrics = Metrics(folder, args.metrics_prefix, args.model_name)
+            self._observers.append(service.metrics)
+            self._stack.callback(service.metrics.close)
+        if args.grpc_mode:
+            from treadle.server.grpc.transport import GrpcTransport
+
+            await self._listen(GrpcTransport(service))
+        if http_port := args.metrics_port if args.grpc_mode else args.port:
+            from treadle.server.http_transport import HttpTransport
+
+            await self._listen(HttpTransport(service, http_port))
 
     async def mark_warm(self) -> None:
         self._manager.observers += self._observers  # only now, so that warm-up is not counted
@@ -57,22 +75,9 @@ class Worker:
         await self._stack.aclose()
         self._manager.close()
 
-    @asynccontextmanager
-    async def _lifespan(self) -> AsyncIterator[None]:
-        """Tracing, metrics and the transports with their keys, for any number of workers."""
-        args = self._service.server_args
-        async with front_end(self._manager) as self._observers, AsyncExitStack() as stack:
-            if args.enable_metrics:
-                from treadle.telemetry.metrics import Metrics
-
-                folder = self._manager.port_args.directory
-                self._service.metrics = Metrics(folder, args.metrics_prefix, args.model_name)
-                self._observers.append(self._service.metrics)
-                stack.callback(self._service.metrics.close)
-            for transport in _transports(self._service):
-                await transport.start()
-                stack.push_async_callback(transport.stop)
-            yield
+    async def _listen(self, transport: GrpcTransport | HttpTransport) -> None:
+        await transport.start()
+        self._stack.push_async_callback(transport.stop)
 
 
 def import_transports(server_args: ServerArgs) -> None:
@@ -106,18 +111,4 @@ async def _serve_calls(worker: Worker, parent: ParentProcess) -> None:
         await asyncio.wait([step, command], return_when=asyncio.FIRST_COMPLETED)
         if not step.cancel():
             step.result()
-        parent.pipe_writer.send({"status": "done"})
-
-
-def _transports(service: Service) -> list[Transport]:
-    args = service.server_args
-    transports: list[Transport] = []
-    if args.grpc_mode:
-        from treadle.server.grpc.transport import GrpcTransport
-
-        transports.append(GrpcTransport(service))
-    if http_port := args.metrics_port if args.grpc_mode else args.port:
-        from treadle.server.http_transport import HttpTransport
-
-        transports.append(HttpTransport(service, http_port))
-    return transports
+        parent.send({"status": "done"})

@@ -15,6 +15,7 @@ from tests.models.gguf.writer import (
     LETTERS,
     byte_level_vocabulary,
     config_of,
+    derived,
     write_vocabulary,
 )
 from tests.servers import REAL_MODEL
@@ -95,6 +96,16 @@ def test_pre_tokenizers(tmp_path, pre):
     found = from_file(tmp_path, vocabulary)
     assert_same(found, original)
     assert found.encode("") == ([] if pre == "qwen2" else [bos])
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3moe"])
+def test_a_qwen_file_that_names_no_pre_tokenizer_gets_qwen2s(tmp_path, architecture):
+    def tokenizer_file(pre):
+        vocabulary = {"model": "gpt2", "pre": pre, "tokens": ["a", "b", "ab"], "merges": ["a b"]}
+        path = write_vocabulary(tmp_path / f"{pre}.gguf", vocabulary, architecture=architecture)
+        return derived(path, "tokenizer.json")
+
+    assert tokenizer_file(None) == tokenizer_file("qwen2") != tokenizer_file("gpt-2")
 
 
 def join_best_neighbours(text, scores):

@@ -142,11 +142,11 @@ def byte_level_vocabulary(spec, pre):
     }
 
 
-def write_vocabulary(path, vocabulary, more=None):
+def write_vocabulary(path, vocabulary, more=None, architecture="llama"):
     """The smallest model that has this vocabulary."""
     keys = SHAPE | {"embedding_length": 32, "feed_forward_length": 32, "attention.head_count": 2}
     keys |= {"block_count": 1, "vocab_size": len(vocabulary["tokens"])}
-    return write_gguf(path, keys=keys, vocabulary=vocabulary, more=more)
+    return write_gguf(path, architecture, keys, vocabulary=vocabulary, more=more)
 
 
 def config_of(path):

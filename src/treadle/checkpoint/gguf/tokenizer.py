@@ -121,9 +121,9 @@ class TokenizerFiles:
         }
 
     def _byte_level(self) -> _Style:
-        # Early files name none. Some architectures have one that is named after them.
-        own = self._header.architecture
-        name = self._header.get(_KEY + "pre", str, own if own in PRE_TOKENIZERS else "default")
+        # Early files name none, and Qwen has only ever had one.
+        is_qwen = self._header.architecture.startswith("qwen")
+        name = self._header.get(_KEY + "pre", str, "qwen2" if is_qwen else "default")
         if not (pre := PRE_TOKENIZERS.get(name)):
             raise self._header.error(
                 f"has the pre-tokenizer {name!r}, which is not supported; "

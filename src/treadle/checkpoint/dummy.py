@@ -7,7 +7,7 @@ from functools import cache
 
 from treadle.backends.formats import FLOAT_TYPES, FORMATS
 from treadle.backends.interface import StoredTensor, row_bytes
-from treadle.checkpoint.tensors import Slices, row_batches, widened
+from treadle.checkpoint.tensors import Slices, Tensor, row_batches
 
 # Drawing billions of numbers would take longer than reading them, so all tensors share one ring.
 _RING_VALUES = 1_000_003
@@ -28,7 +28,7 @@ def _ring(dtype: str, is_scale: bool) -> bytes:
 
 
 @dataclass(frozen=True)
-class _RandomTensor:
+class _RandomTensor(Tensor):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -41,9 +41,6 @@ class _RandomTensor:
         for rows in row_batches(self, start, stop, turn):
             at = (origin + rows.start * size) % turn
             yield rows.start, ring[at : at + len(rows) * size]
-
-    def to_float32(self) -> StoredTensor:
-        return widened(self)
 
 
 class DummyCheckpoint:

@@ -26,8 +26,21 @@ def row_batches(
     return (range(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+class Tensor(ABC):
+    """The base of every `StoredTensor` that is read from a checkpoint."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices: ...
+
+    def to_float32(self) -> StoredTensor:
+        return self if self.dtype == "f32" else _Float32(self, dtype="f32")
+
+
 @dataclass(frozen=True)
-class FileTensor:
+class FileTensor(Tensor):
     path: Path
     offset: int
     dtype: str
@@ -44,11 +57,8 @@ class FileTensor:
                 yield rows.start, memoryview(mapped)[lead:]
                 mapped.madvise(mmap.MADV_DONTNEED)  # so the file never counts as resident memory
 
-    def to_float32(self) -> StoredTensor:
-        return widened(self)
 
-
-class View(ABC):
+class View(Tensor):
     """Another tensor's values, picked or converted as they are read. By default, of its shape."""
 
     def __init__(self, base: StoredTensor, *shape: int, dtype: str | None = None) -> None:
@@ -56,22 +66,24 @@ class View(ABC):
         self.dtype = dtype or base.dtype
         self.shape = shape or base.shape
 
-    @abstractmethod
-    def slices(self, start: int = 0, stop: int | None = None) -> Slices: ...
 
-    def to_float32(self) -> StoredTensor:
-        return widened(self)
-
-
-class _Widened(View):
+class _Float32(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
+        for rows in row_batches(self, start, stop):
+            for first, data in self.base.slices(rows.start, rows.stop):
+                yield first, self._converted(data).cast("B")
+
+    def _converted(self, data: memoryview) -> memoryview:
         import numpy as np
 
-        for first, data in self.base.slices(start, stop):
-            if self.base.dtype == "f16":
-                yield first, np.frombuffer(data, np.float16).astype(np.float32).data.cast("B")
-            else:
-                yield first, (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).data.cast("B")
+        if self.base.dtype == "f16":
+            return np.frombuffer(data, np.float16).astype(np.float32).data
+        if self.base.dtype == "bf16":
+            return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).data
+        from gguf import GGMLQuantizationType, dequantize
+
+        blocks = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
+        return dequantize(blocks, GGMLQuantizationType[self.base.dtype.upper()]).data
 
 
 class _Rows(View):
@@ -87,9 +99,6 @@ class _Rows(View):
                     yield at + first - rows.start, data
             at += len(rows)
 
-    def to_float32(self) -> StoredTensor:
-        return _Rows(self.base.to_float32(), self._ranges)
-
 
 class _Columns(View):
     def __init__(self, base: StoredTensor, columns: range) -> None:
@@ -104,11 +113,6 @@ class _Columns(View):
         for first, data in self.base.slices(start, stop):
             rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
             yield first, rows[:, left : left + row_bytes(self)].ravel().data
-
-    def to_float32(self) -> StoredTensor:
-        if self.dtype in ("f16", "bf16"):
-            return widened(self)
-        return _Columns(self.base.to_float32(), self._columns)
 
 
 class _Transposed(View):
@@ -134,14 +138,6 @@ class _Item(View):
         for _, data in self.base.slices(self._index, self._index + 1):
             for rows in row_batches(self, start, stop):
                 yield rows.start, data[rows.start * size : rows.stop * size]
-
-    def to_float32(self) -> StoredTensor:
-        return _Item(self.base.to_float32(), self._index)
-
-
-def widened(tensor: StoredTensor) -> StoredTensor:
-    """A tensor of any float type as f32."""
-    return tensor if tensor.dtype == "f32" else _Widened(tensor, dtype="f32")
 
 
 def take_rows(tensor: StoredTensor, *ranges: range) -> StoredTensor:

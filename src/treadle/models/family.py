@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ModelError
-from treadle.models.config import LayerShape
+from treadle.models.config import FULL, SLIDING, LayerShape, Settings, without_nulls
 from treadle.models.decoder import Decoder
 from treadle.models.gguf_format import GgufFormat
-from treadle.models.settings import FULL, SLIDING, Settings, without_nulls
 
 # For these, a null means "none" and only a missing key means the default.
 _NULLABLE = ("sliding_window", "num_key_value_heads")
@@ -26,11 +25,11 @@ class Family:
 
     def read(self, stored: dict[str, Any]) -> Settings:
         """The keys of the text model, in the usual spelling and with the defaults."""
-        text = stored["text_config"] if Settings(without_nulls(stored)).table("text_config") else {}
+        text = stored["text_config"] if without_nulls(stored).table("text_config") else {}
         pairs = (*stored.items(), *text.items())
         given = {key: value for key, value in pairs if value is not None or key in _NULLABLE}
         given |= {usual: given[own] for own, usual in self.spellings.items() if own in given}
-        raw = Settings(without_nulls(self.defaults | given) | identity_of(stored))
+        raw = without_nulls(self.defaults | given | identity_of(stored))
         if stored.get("tie_word_embeddings"):
             raw["tie_word_embeddings"] = True
         if not raw.get("use_sliding_window", True):
@@ -87,7 +86,7 @@ def shape(
 
 def identity_of(stored: dict[str, Any]) -> Settings:
     """The `model_type` and `architecture`: of a multimodal model, those of the whole."""
-    outer = Settings(without_nulls(stored))
+    outer = without_nulls(stored)
     architecture = next(iter(outer.sequence("architectures")), "")
     return Settings(model_type=str(outer.get("model_type", "")), architecture=str(architecture))
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.dummy import DummyCheckpoint
+from treadle.checkpoint.gguf.reader import GgufCheckpoint
 from treadle.checkpoint.model_files import fetch_weights
 from treadle.checkpoint.safetensors import Checkpoint, TensorSource
 from treadle.models.config import ModelConfig
@@ -22,10 +23,8 @@ def open_checkpoint(config: ModelConfig, model_path: str, revision: str | None) 
     files = fetch_weights(model_path, revision)
     if not (header := config.raw.gguf):
         return Checkpoint(files)
-    from treadle.checkpoint.gguf.reader import GgufCheckpoint
-
     gguf = gguf_format_for(header)
-    return GgufCheckpoint(gguf.tensors(header), files, partial(gguf.view, raw=config.raw))
+    return GgufCheckpoint(gguf.tensors(header), files, partial(gguf.view, config.raw))
 
 
 def model_builder(

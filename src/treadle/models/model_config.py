@@ -7,10 +7,10 @@ from treadle.checkpoint.gguf.header import Header, VocabularyError
 from treadle.checkpoint.json_file import read_json
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
+from treadle.models.config import FULL, SLIDING, Settings, without_nulls
 from treadle.models.config import ModelConfig as ModelConfig
 from treadle.models.family import head_dim, identity_of
 from treadle.models.registry import architecture_for, check_supported, family_for, gguf_format_for
-from treadle.models.settings import FULL, SLIDING, Settings, without_nulls
 
 _ROPE_NUMBERS = {"rope_theta", "factor", "low_freq_factor", "high_freq_factor", "attention_factor"}
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -37,7 +37,7 @@ def load_model_config(folder: Path) -> ModelConfig:
     raw = family.read(stored)
     raw.gguf = header
     rope = {layer_type: _rope_settings(raw, layer_type) for layer_type in (FULL, SLIDING)}
-    max_context_length = _max_context_length(raw, Settings(rope[FULL]))
+    max_context_length = _max_context_length(raw, rope[FULL])
     layers = family.layers(raw, max_context_length)
     files = (generation, stored, raw.table("text_config"))
     eos_ids = [id_ for source in files for id_ in _eos_token_ids(source)] or _eos_token_ids(raw)
@@ -66,10 +66,10 @@ def _stored_settings(folder: Path) -> tuple[dict[str, Any], Header | None]:
     return read_json(folder / "config.json"), None
 
 
-def _rope_settings(raw: Settings, layer_type: str) -> dict[str, Any]:
+def _rope_settings(raw: Settings, layer_type: str) -> Settings:
     """Merge the spelling of transformers 4 into that of transformers 5."""
-    given = Settings(raw.table("rope_scaling") or raw.table("rope_parameters"))
-    rope = given.table(layer_type) if FULL in given or SLIDING in given else dict(given)
+    given = raw.table("rope_scaling") or raw.table("rope_parameters")
+    rope = given.table(layer_type) if FULL in given or SLIDING in given else given
     kind = rope.pop("type", "default")
     rope.setdefault("rope_type", kind)
     rope.setdefault("rope_theta", raw.get("rope_theta", 10_000.0))
@@ -79,7 +79,7 @@ def _rope_settings(raw: Settings, layer_type: str) -> dict[str, Any]:
         rope[key] = raw.size(key, rope.get(key, longest))
         rope.setdefault("factor", longest / rope[key])
     for name in rope.keys() & _ROPE_NUMBERS:
-        if not Settings(rope).number(name):
+        if not rope.number(name):
             raise ModelError(f"{name} in config.json must be above 0")
     return rope
 

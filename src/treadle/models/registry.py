@@ -9,11 +9,10 @@ from typing import Any
 from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
 from treadle.models import families
-from treadle.models.config import ModelConfig
+from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Decoder
 from treadle.models.family import Family
 from treadle.models.gguf_format import GgufFormat
-from treadle.models.settings import Settings
 
 ENTRY_POINT_GROUP = "treadle.models"
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")

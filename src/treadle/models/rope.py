@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from treadle.backends.interface import Rope
 from treadle.errors import ModelError
-from treadle.models.config import LayerShape, ModelConfig
-from treadle.models.settings import FULL
+from treadle.models.config import FULL, LayerShape, ModelConfig, Settings
 
-Settings = dict[str, Any]
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
@@ -114,7 +111,7 @@ def make_rope(config: ModelConfig, layer: LayerShape, context_length: int) -> Ro
         raise ModelError(f"the RoPE type {kind!r} is not supported, only {', '.join(_SCALINGS)}")
     sizes = {"head_dim": layer.cache.head_dim, "context_length": context_length}
     try:
-        return _SCALINGS[kind](stored | sizes)
+        return _SCALINGS[kind](Settings(stored | sizes))
     except KeyError as error:
         raise ModelError(f"the RoPE settings in config.json lack {error}") from None
     except (TypeError, ValueError, ArithmeticError):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from treadle.backends.counting import CountingPacker
 from treadle.backends.interface import Norm, StoredTensor, row_bytes
 from treadle.checkpoint.dummy import DummyCheckpoint
-from treadle.checkpoint.gguf.reader import GgufListing
-from treadle.checkpoint.tensors import Slices
+from treadle.checkpoint.gguf.reader import GgufCheckpoint
+from treadle.checkpoint.tensors import Slices, Tensor
 from treadle.models.config import ModelConfig
 from treadle.models.registry import architecture_for, gguf_format_for
 from treadle.models.shard import Shard
@@ -21,11 +21,11 @@ class DryRun:
     def __init__(self, config: ModelConfig, load_format: str = "auto") -> None:
         self._config, self._dummy = config, DummyCheckpoint(config.dtype)
         self._architecture = architecture_for(config.raw)
-        self._listing: GgufListing | None = None
+        self._gguf: GgufCheckpoint | None = None
         self.layer_types: dict[str, list[Hashable]] = defaultdict(list)  # by the layer's prefix
         if (header := config.raw.gguf) and load_format != "dummy":
             tensors = gguf_format_for(header).tensors(header)
-            self._listing = GgufListing(tensors, header.files)
+            self._gguf = GgufCheckpoint(tensors, header.files)
             for name, info in tensors.items():
                 *layer, module = name.split(".", 3)
                 self.layer_types[".".join(layer)].append((module, info.dtype))
@@ -36,24 +36,21 @@ class DryRun:
         self._architecture(_DryWeights(config, shard, config.max_context_length, self, packer))
 
     def __contains__(self, name: str) -> bool:
-        return name in (self._listing or self._dummy)
+        return name in (self._gguf or self._dummy)
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
-        typed = self._listing.info(name, shape) if self._listing else self._dummy
+        typed = self._gguf.info(name, shape) if self._gguf else self._dummy
         return _Blank(typed.dtype, shape)
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _Blank(Tensor):
     dtype: str
     shape: tuple[int, ...]
 
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         """Only vectors are read. These bytes are a small positive number in each float type."""
         yield start, memoryview(b"<" * (len(range(self.shape[0])[start:stop]) * row_bytes(self)))
-
-    def to_float32(self) -> StoredTensor:
-        return replace(self, dtype="f32")
 
 
 class _DryWeights(Weights):

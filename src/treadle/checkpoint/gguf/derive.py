@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.checkpoint.gguf.header import STORED_HEADER, Header, VocabularyError
-from treadle.checkpoint.gguf.parser import Part, read_header
+from treadle.checkpoint.gguf.header import STORED_HEADER, Header, Part, VocabularyError
+from treadle.checkpoint.gguf.parser import read_header
 from treadle.checkpoint.gguf.tokenizer import TokenizerFiles
 from treadle.errors import ModelError
 

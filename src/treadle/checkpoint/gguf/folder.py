@@ -3,21 +3,18 @@
 import hashlib
 import json
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from treadle.checkpoint import hub
-from treadle.checkpoint.gguf.header import STORED_HEADER
+from treadle.checkpoint.gguf.header import STORED_HEADER, Part
 from treadle.checkpoint.gguf.names import choose, matching, part_names
 from treadle.errors import ModelError, install_hint
 
-_Origin = tuple[str, int, Callable[[int, int], bytes]]  # what a `Part` is made of
 SOURCE = "source.json"
 _FILES = (STORED_HEADER, "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
@@ -25,7 +22,7 @@ _FILES = (STORED_HEADER, "generation_config.json", "tokenizer.json", "tokenizer_
 def local_folder(path: Path) -> Path:
     """Any change to a file changes its times, and so leads to another folder."""
     paths = [path.absolute().with_name(name) for name in part_names(path.name)]
-    stats = [_stat(part) for part in paths]
+    stats = [part.stat() for part in paths]
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
     source = {"files": [str(part) for part in paths]}
     return _filled(_folder_for(source, stamps), source, map(_local, paths))
@@ -42,9 +39,9 @@ def hub_folder(repo: str, quant: str, revision: str | None) -> Path:
         return _filled(folder, source, (_local(snapshot / name) for name in names))
     commit, sizes = hub.list_files(repo, revision)
     names, read = choose(repo, quant, sizes), partial(hub.read_range, repo, commit)
-    origins = [(f"{repo}:{name}", sizes[name], partial(read, name)) for name in names]
+    parts = [Part(f"{repo}:{name}", sizes[name], partial(read, name)) for name in names]
     source = {"repo": repo, "commit": commit, "files": names}
-    folder = _filled(_folder_for(repo, quant.lower(), commit), source, origins)
+    folder = _filled(_folder_for(repo, quant.lower(), commit), source, parts)
     hub.resolve(repo, revision)  # so that the next look finds the folder without the hub
     return folder
 
@@ -67,23 +64,13 @@ def _downloaded(snapshot: Path, quant: str) -> list[str]:
     return parts if set(parts) <= set(names) else []
 
 
-def _stat(path: Path) -> os.stat_result:
-    try:
-        return path.stat()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _local(path: Path) -> _Origin:
+def _local(path: Path) -> Part:
     def read(start: int, size: int) -> bytes:
-        try:
-            with path.open("rb") as file:
-                file.seek(start)
-                return file.read(size)
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
 
-    return str(path), _stat(path).st_size, read
+    return Part(str(path), path.stat().st_size, read)
 
 
 def _folder_for(*key: object) -> Path:
@@ -95,13 +82,12 @@ def _folder_for(*key: object) -> Path:
     return hub.cache_folder("assets") / "treadle" / "gguf" / digest[:32]
 
 
-def _filled(folder: Path, source: Mapping[str, Any], origins: Iterable[_Origin]) -> Path:
+def _filled(folder: Path, source: Mapping[str, Any], parts: Iterable[Part]) -> Path:
     if _is_whole(folder):
         return folder
     from treadle.checkpoint.gguf.derive import derive  # with the gguf package and numpy
-    from treadle.checkpoint.gguf.parser import Part
 
-    files = derive([Part(*origin) for origin in origins])
+    files = derive(list(parts))
     try:
         _publish(folder, {**files, SOURCE: source})
     except OSError as error:
@@ -118,18 +104,12 @@ def _is_whole(folder: Path) -> bool:
 
 def _publish(folder: Path, files: Mapping[str, Any]) -> None:
     """Each file appears whole or not at all, and servers that start together write the same."""
-    scratch = folder.with_name(f"{folder.name}.{secrets.token_hex(8)}")
-    scratch.mkdir(parents=True)
-    try:
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder.parent) as scratch:
         for name, content in files.items():
-            with (scratch / name).open("w", encoding="utf-8", errors="backslashreplace") as file:
+            path = Path(scratch, name)
+            with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(json.dumps(content, ensure_ascii=False))
                 file.flush()
                 os.fsync(file.fileno())
-        with suppress(OSError):
-            scratch.rename(folder)
-        if not _is_whole(folder):  # someone has deleted a part of it
-            for name in files:
-                (scratch / name).replace(folder / name)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            path.replace(folder / name)

@@ -1,14 +1,26 @@
 """What a GGUF file says of itself. Every model's start imports this, so it imports little."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
 
 from treadle.checkpoint.json_file import read_json
 from treadle.errors import ModelError
 
 T = TypeVar("T")
 STORED_HEADER = "gguf_header.json"
+
+
+class Part(NamedTuple):
+    """One file of a model, on disk or on the hub."""
+
+    name: str
+    size: int
+    read: Callable[[int, int], bytes]  # takes a start and a size
 
 
 class TensorInfo(NamedTuple):
@@ -19,7 +31,8 @@ class TensorInfo(NamedTuple):
     size: int
 
 
-class Header(NamedTuple):
+@dataclass(frozen=True)
+class Header:
     """The first part's keys, and the tensors of all parts."""
 
     files: list[str]
@@ -29,18 +42,13 @@ class Header(NamedTuple):
 
     @classmethod
     def stored_in(cls, folder: Path) -> Self | None:
-        if not (stored := read_json(folder / STORED_HEADER, optional=True)):
-            return None
-        tensors = {
-            name: TensorInfo(part, offset, dtype, tuple(shape), size)
-            for name, (part, offset, dtype, shape, size) in stored["tensors"].items()
-        }
-        return cls(**stored)._replace(tensors=tensors)
+        stored = read_json(folder / STORED_HEADER, optional=True)
+        return msgspec.convert(stored, cls) if stored else None
 
     def without_tokenizer(self) -> dict[str, Any]:
         """What `stored_in` reads."""
         kept = {k: v for k, v in self.values.items() if not k.startswith("tokenizer.")}
-        return self._asdict() | {"values": kept}
+        return vars(self) | {"values": kept}
 
     @property
     def architecture(self) -> str:

@@ -6,28 +6,18 @@ The gguf package's reader needs the whole file on disk, and seconds for a large 
 import math
 import struct
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from gguf.constants import GGMLQuantizationType
 
 from treadle.backends.formats import FORMATS
-from treadle.checkpoint.gguf.header import Header, TensorInfo
+from treadle.checkpoint.gguf.header import Header, Part, TensorInfo
 from treadle.errors import ModelError
 
 _NUMBER_CODES = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _READ_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class Part:
-    """One file of a model, on disk or on the hub."""
-
-    name: str
-    size: int
-    read: Callable[[int, int], bytes]  # takes a start and a size
 
 
 class _Cursor:

@@ -5,19 +5,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treadle.backends.formats import FORMATS
-from treadle.backends.interface import StoredTensor, row_bytes
+from treadle.backends.interface import StoredTensor
 from treadle.checkpoint.gguf.header import TensorInfo
-from treadle.checkpoint.tensors import FileTensor, Slices, View, row_batches, widened
+from treadle.checkpoint.tensors import FileTensor
 from treadle.errors import ModelError
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
-class GgufListing:
-    """What the header tells of the tensors. One that stacks all experts has {} in its name."""
+class GgufCheckpoint:
+    """A tensor that stacks all experts has {} in its name. Only `tensor` needs the files."""
 
-    def __init__(self, tensors: dict[str, TensorInfo], files: Sequence[Path | str]) -> None:
-        self._tensors, self._files = tensors, files
+    def __init__(
+        self,
+        tensors: dict[str, TensorInfo],
+        files: Sequence[Path | str],
+        view: Callable[[str, StoredTensor], StoredTensor] = lambda name, tensor: tensor,
+    ) -> None:
+        self._tensors, self._files, self._view = tensors, files, view
 
     def __contains__(self, name: str) -> bool:
         return _EXPERT.sub("{}", name) in self._tensors
@@ -40,39 +45,10 @@ class GgufListing:
             raise ModelError(f"{path} holds the vector {name} as {kind}, not as floats")
         return info
 
-
-class GgufCheckpoint(GgufListing):
-    def __init__(
-        self,
-        tensors: dict[str, TensorInfo],
-        files: list[Path],
-        view: Callable[[str, StoredTensor], StoredTensor],
-    ) -> None:
-        super().__init__(tensors, files)
-        self._view = view
-
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         info = self.info(name, shape)
         path = Path(self._files[info.part])
         # Mapping past a file's end would kill the process.
         if not path.is_file() or info.offset + info.size > path.stat().st_size:
             raise ModelError(f"{path} is cut short: it ends before {name}")
-        return self._view(name, _GgufTensor(path, info.offset, info.dtype, shape))
-
-
-class _GgufTensor(FileTensor):
-    def to_float32(self) -> StoredTensor:
-        return widened(self) if FORMATS[self.dtype].is_float else _Dequantized(self, dtype="f32")
-
-
-class _Dequantized(View):
-    def slices(self, start: int = 0, stop: int | None = None) -> Slices:
-        import numpy as np
-        from gguf.constants import GGMLQuantizationType
-        from gguf.quants import dequantize
-
-        kind = GGMLQuantizationType[self.base.dtype.upper()]
-        for rows in row_batches(self, start, stop):
-            for first, data in self.base.slices(rows.start, rows.stop):
-                blocks = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
-                yield first, dequantize(blocks, kind).data.cast("B")
+        return self._view(name, FileTensor(path, info.offset, info.dtype, shape))

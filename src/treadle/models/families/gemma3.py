@@ -6,10 +6,9 @@ from typing import ClassVar
 from treadle.backends.interface import Activations, Norm, Ops
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
-from treadle.models.config import ModelConfig
+from treadle.models.config import FULL, SLIDING, ModelConfig, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream
 from treadle.models.family import Family, full_attention_every, shape
-from treadle.models.settings import FULL, SLIDING, Settings
 from treadle.models.weights import Weights
 
 
@@ -71,7 +70,7 @@ class Gemma3Family(Family):
 
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, raw.size("sliding_window_pattern", 6), SLIDING)
-        ropes = Settings(raw.table("rope_parameters"))
+        ropes = raw.table("rope_parameters")
         full = {"rope_theta": raw.get("rope_theta", 1e6)} | ropes.table(FULL)
         sliding = {"rope_theta": raw.get("rope_local_base_freq", 1e4)} | ropes.table(SLIDING)
         raw["rope_parameters"] = {FULL: full | raw.table("rope_scaling"), SLIDING: sliding}

@@ -7,11 +7,10 @@ from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.tensors import take_columns
 from treadle.errors import ModelError
 from treadle.models.blocks import MixtureOfExperts, SelfAttention
-from treadle.models.config import LayerShape
+from treadle.models.config import FULL, SLIDING, LayerShape, Settings
 from treadle.models.decoder import Block, Layer, Stream, Table
 from treadle.models.families.gemma3 import Gemma3, ThenNorm
 from treadle.models.family import Family, full_attention_every, shape
-from treadle.models.settings import FULL, SLIDING, Settings
 from treadle.models.weights import Weights, activation_of
 
 
@@ -22,8 +21,8 @@ class Gemma4(Gemma3):
         self._input_size = weights.config.layers[0].input_size
         super().__init__(weights)
         if size := self._input_size:
-            ids, own = self.config.raw.size("vocab_size_per_layer_input"), self._own_layers()
-            shape = (ids, self.config.num_layers * size)
+            ids = self.config.raw.size("vocab_size_per_layer_input")
+            shape, own = (ids, self.config.num_layers * size), self.shard.layers(self.config)
             stored = self.weights.tensor("embed_tokens_per_layer.weight", *shape)
             own_columns = take_columns(stored, range(own.start * size, own.stop * size))
             self._layer_table = Table(weights, own_columns)
@@ -40,9 +39,7 @@ class Gemma4(Gemma3):
 
     def layer(self, weights: Weights) -> Layer:
         blocks, (scale,) = super().layer(weights), weights.values("layer_scalar", 1)
-        layer_input = None
-        if self._input_size:
-            layer_input = _LayerInput(self.weights, weights, self._own_layers().start)
+        layer_input = _LayerInput(self.weights, weights) if self._input_size else None
 
         def run(stream: Stream) -> None:
             blocks(stream)
@@ -56,7 +53,7 @@ class Gemma4(Gemma3):
         raw, layer, width = self.config.raw, weights.layer, weights.layer.cache.head_dim
         bias, (queries, keys) = raw.get("attention_bias", False), SelfAttention.widths(weights)
         has_keys = layer.cache.kind != "shared"
-        values_are_keys = raw.get("attention_k_eq_v") and layer.layer_type == "full_attention"
+        values_are_keys = raw.get("attention_k_eq_v") and layer.layer_type == FULL
         names = ("k_proj", "k_proj" if values_are_keys else "v_proj") if has_keys else ()
         unweighted = Norm(weights.vector([1.0] * width), self.config.norm_eps)
         return SelfAttention(
@@ -73,9 +70,6 @@ class Gemma4(Gemma3):
     def mlp(self, weights: Weights) -> Block:
         mlp = super().mlp(weights)
         return _WithExperts(weights, mlp) if weights.layer.experts else mlp
-
-    def _own_layers(self) -> range:
-        return self.shard.layers(self.config)
 
 
 class _WithExperts:
@@ -101,9 +95,9 @@ class _WithExperts:
 class _LayerInput:
     """Gates the stream by a mix of the token's embedding and its embedding for this layer."""
 
-    def __init__(self, model: Weights, weights: Weights, first_layer: int) -> None:
+    def __init__(self, model: Weights, weights: Weights) -> None:
         config, size, hidden = model.config, weights.layer.input_size, model.config.hidden_size
-        self._columns = ((weights.index - first_layer) * size, size)
+        self._columns = (weights.cache_index * size, size)
         for_all = model.projection("per_layer_model_projection", config.num_layers * size)
         own_rows = range(weights.index * size, (weights.index + 1) * size)
         self._from_embedding = model.pack(for_all.rows(own_rows), min_bits=8)
@@ -154,7 +148,7 @@ class Gemma4UnifiedFamily(Family):
     def layer_settings(self, raw: Settings, index: int) -> Settings:
         by_layer = raw.table("per_layer_config")
         key = next((key for key in by_layer if key.isdecimal() and int(key) == index), "")
-        changes = Settings(by_layer).table(key)
+        changes = by_layer.table(key)
         if others := changes.keys() - {"head_dim", "num_key_value_heads"}:
             raise ModelError(f"per_layer_config in config.json cannot change {min(others)}")
         return Settings(raw | changes)

@@ -6,10 +6,9 @@ from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.tensors import transpose
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
-from treadle.models.config import ModelConfig
+from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Decoder, Layer, PreNormLayer
 from treadle.models.family import Family, shape
-from treadle.models.settings import Settings
 from treadle.models.weights import Projection, Weights
 
 

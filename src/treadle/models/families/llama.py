@@ -3,10 +3,10 @@
 from treadle.backends.interface import StoredTensor, row_bytes
 from treadle.checkpoint.tensors import Slices, View, row_batches
 from treadle.models.blocks import Mlp, SelfAttention
+from treadle.models.config import FULL, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer
 from treadle.models.family import Family, shape
-from treadle.models.gguf_format import ATTENTION, MLP, GgufFormat
-from treadle.models.settings import FULL, Settings
+from treadle.models.gguf_format import ATTENTION, MLP, NORMS, GgufFormat
 from treadle.models.weights import Weights
 
 
@@ -29,16 +29,6 @@ class Llama(Decoder):
         return Mlp.load(weights.under("mlp"), bias=self.config.raw.get("mlp_bias", False))
 
 
-class LlamaGguf(GgufFormat):
-    name, model_type, architecture = "llama", "llama", "LlamaForCausalLM"
-    includes = "Mistral"
-    biases = ATTENTION | MLP
-
-    def view(self, name: str, tensor: StoredTensor, raw: Settings) -> StoredTensor:
-        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
-        return _Unpaired(tensor, raw["head_dim"]) if is_rotated else tensor
-
-
 class _Unpaired(View):
     """llama.cpp stores a head's rows `i` and `i + width / 2`, which turn together, side by side."""
 
@@ -55,14 +45,25 @@ class _Unpaired(View):
             starts = ((head * width + 2 * i % width + 2 * i // width) * size for head, i in places)
             yield rows.start, memoryview(b"".join(heads[at : at + size] for at in starts))
 
-    def to_float32(self) -> StoredTensor:
-        return _Unpaired(self.base.to_float32(), self._width)
+
+def _unpair_rotated(raw: Settings, name: str, tensor: StoredTensor) -> StoredTensor:
+    is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
+    return _Unpaired(tensor, raw["head_dim"]) if is_rotated else tensor
 
 
 class LlamaFamily(Family):
-    model_type, decoder, gguf = "llama", Llama, LlamaGguf()
+    model_type, decoder = "llama", Llama
     defaults = shape(vocab=32000, hidden=4096, mlp=11008, layers=32, heads=32, context=2048)
     defaults |= {"eos_token_id": 2}
+    gguf = GgufFormat(
+        "llama",
+        model_type,
+        "LlamaForCausalLM",
+        weights=ATTENTION | NORMS | MLP,
+        biases=ATTENTION | MLP,
+        includes="Mistral",
+        view=_unpair_rotated,
+    )
 
     def complete(self, raw: Settings) -> None:
         raw["layer_types"] = [FULL] * raw.size("num_hidden_layers")

@@ -1,10 +1,10 @@
 """Phi-3 and Phi-4: Llama, with its projections stored fused."""
 
 from treadle.models.blocks import Mlp, SelfAttention
+from treadle.models.config import Settings
 from treadle.models.decoder import Block
 from treadle.models.families.llama import Llama
 from treadle.models.family import Family, shape
-from treadle.models.settings import Settings
 from treadle.models.weights import Weights
 
 

@@ -1,19 +1,17 @@
-"""Qwen3, dense or with experts: Llama with a norm over each head of q and k."""
+"""Qwen3, dense or with experts: Qwen2 with a norm over each head of q and k."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from treadle.checkpoint.gguf.header import Header
 from treadle.models.blocks import MixtureOfExperts, SelfAttention
+from treadle.models.config import Settings
 from treadle.models.decoder import Block
-from treadle.models.families.llama import Llama
-from treadle.models.families.qwen2 import Qwen2Family, window_in_later_layers
+from treadle.models.families.qwen2 import Qwen2, Qwen2Family
 from treadle.models.family import Family, shape
 from treadle.models.gguf_format import ATTENTION, EXPERTS, HEAD_NORMS, MLP, NORMS, GgufFormat
-from treadle.models.settings import Settings
 from treadle.models.weights import Weights
 
 
-class Qwen3(Llama):
+class Qwen3(Qwen2):
     def mixer(self, weights: Weights) -> Block:
         bias = self.config.raw.get("attention_bias", False)
         return SelfAttention.load(weights.under("self_attn"), bias=bias, qk_norm=True)
@@ -25,30 +23,16 @@ class Qwen3(Llama):
         return MixtureOfExperts(weights.under("mlp"), "gate", normalize=normalize)
 
 
-class Qwen3Gguf(GgufFormat):
-    name, model_type, architecture = "qwen3", "qwen3", "Qwen3ForCausalLM"
-    weights, biases = ATTENTION | NORMS | HEAD_NORMS | MLP, ATTENTION
-
-
-class Qwen3MoeGguf(GgufFormat):
-    name, model_type, architecture = "qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"
-    weights, biases = ATTENTION | NORMS | HEAD_NORMS | EXPERTS, ATTENTION
-
-    def expert_settings(self, header: Header) -> dict[str, Any]:
-        return {
-            "num_experts": header.size("expert_count"),
-            "num_experts_per_tok": header.size("expert_used_count"),
-            "moe_intermediate_size": header.size("expert_feed_forward_length"),
-            "norm_topk_prob": True,
-        }
-
-
-class Qwen3Family(Family):
-    model_type, decoder, gguf = "qwen3", Qwen3, Qwen3Gguf()
+class Qwen3Family(Qwen2Family):
+    model_type, decoder = "qwen3", Qwen3
     defaults = Qwen2Family.defaults | {"head_dim": 128}
-
-    def complete(self, raw: Settings) -> None:
-        window_in_later_layers(raw)
+    gguf = GgufFormat(
+        "qwen3",
+        model_type,
+        "Qwen3ForCausalLM",
+        weights=ATTENTION | NORMS | HEAD_NORMS | MLP,
+        biases=ATTENTION,
+    )
 
 
 class SparseLayers(Family):
@@ -63,7 +47,15 @@ class SparseLayers(Family):
 
 
 class Qwen3MoeFamily(SparseLayers):
-    model_type, decoder, gguf = "qwen3_moe", Qwen3, Qwen3MoeGguf()
+    model_type, decoder = "qwen3_moe", Qwen3
     defaults = shape(vocab=151936, hidden=2048, mlp=6144, layers=24, heads=32, context=32768)
     defaults |= {"num_key_value_heads": 4, "use_sliding_window": False, "sliding_window": 4096}
     defaults |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    gguf = GgufFormat(
+        "qwen3moe",
+        model_type,
+        "Qwen3MoeForCausalLM",
+        weights=ATTENTION | NORMS | HEAD_NORMS | EXPERTS,
+        biases=ATTENTION,
+        implied={"norm_topk_prob": True},
+    )

@@ -9,12 +9,11 @@ from treadle.backends.layer_cache import LayerCache
 from treadle.checkpoint.tensors import read_floats, take_rows
 from treadle.errors import ModelError
 from treadle.models.blocks import MixtureOfExperts, Mlp, SelfAttention, head_columns
-from treadle.models.config import ModelConfig
+from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Block, Stream
 from treadle.models.families.llama import Llama
 from treadle.models.families.qwen3 import SparseLayers
 from treadle.models.family import Family, full_attention_every, shape
-from treadle.models.settings import Settings
 from treadle.models.weights import Weights, activation_of
 
 LINEAR = "linear_attention"

@@ -19,6 +19,7 @@ from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import RequestError
 from treadle.frontend.constraints import compile_grammar
 from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.validation import read_sampling_params
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.text.tokenizer import Tokenizer
 
@@ -41,7 +42,8 @@ class Checker:
         added = self.tokenizer.added_tokens
         frame = grammar_frame(syntax, added, must_call=must_call, has_answer=bool(answer))
         request = GenerateInput(sampling_params=answer, grammar_frame=frame)
-        grammar = asyncio.run(compile_grammar(self._compiler, request))
+        params = read_sampling_params(answer, {})
+        grammar = asyncio.run(compile_grammar(self._compiler, request, params))
         return LLMatcher(self._grammar_tokenizer, grammar.source, log_level=0)
 
     def allows(self, matcher, text):

@@ -117,6 +117,16 @@ def test_defaults_come_from_the_model_and_every_eos_id_stops(run):
     run(without_defaults, sampling_defaults="openai")
 
 
+def test_seed_is_not_looked_at_beside_sampling_seed(run):
+    async def script(rig):
+        await rig.start(seed="any", sampling_seed=3)
+        assert rig.requests[0].sampling.seed == 3
+        with pytest.raises(RequestError, match=r"^seed must be an integer"):
+            await rig.manager.submit([GenerateInput(text="a", sampling_params={"seed": "any"})])
+
+    run(script)
+
+
 def test_truncation_keeps_the_first_token_and_the_end(run):
     async def script(rig):
         await rig.start(input_ids=list(range(100)), max_new_tokens=4)

@@ -16,6 +16,7 @@ from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import RequestError
 from treadle.frontend.constraints import compile_grammar
 from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.validation import read_sampling_params
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.grammar.masks import Grammars
 from treadle.messages import Sampling, TokenizedRequest
@@ -43,7 +44,8 @@ class Parts:
 
     def compile(self, frame=None, **params):
         request = GenerateInput(sampling_params=params, grammar_frame=frame)
-        return asyncio.run(compile_grammar(self.compiler, request))
+        checked = read_sampling_params(params, {})
+        return asyncio.run(compile_grammar(self.compiler, request, checked))
 
     def start(self, **params):
         sampling = Sampling(max_new_tokens=1, grammar=self.compile(**params))

@@ -14,15 +14,14 @@ from treadle.cli.shared_flags import SAMPLING_KEYS
 from treadle.errors import EngineError, RequestError, TreadleError
 from treadle.frontend.fields import parse, read, shown
 from treadle.frontend.openai_request import ChatCompletionRequest
+from treadle.frontend.results import Result
 from treadle.launch.engine import Engine
 from treadle.text.unicode import well_formed
 
 _USED_KEYS = {*PROMPT_KEYS, *SAMPLING_KEYS, "max_tokens", "sampling_params", "chat_template_kwargs"}
-_MOST_OPEN = 4096
+_MAX_WORKERS = 4096
 # JSON allows these as they are, but some readers of JSON Lines split at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-
-Result = dict[str, Any]
 
 
 def unused_keys(jobs: list[Job]) -> str:
@@ -69,7 +68,7 @@ class OfflineRun:
         todo = enumerate(self._jobs)
         # A few more than can run are open, so that a place in the batch is refilled at once.
         workers = [
-            asyncio.create_task(self._work(todo)) for _ in range(min(running + 8, _MOST_OPEN))
+            asyncio.create_task(self._work(todo)) for _ in range(min(running + 8, _MAX_WORKERS))
         ]
         try:
             with self._progress:

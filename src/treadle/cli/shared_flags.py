@@ -45,7 +45,7 @@ def add_engine_flags(parser: Parser, unused: Collection[str]) -> None:
     """Those that need a server, and the fields in `unused`, are hidden, to be refused by name."""
     flags = []
     for flag in flags_of(ServerArgs):
-        summary = argparse.SUPPRESS if _is_idle(flag, unused) else flag.help
+        summary = argparse.SUPPRESS if _has_no_effect(flag, unused) else flag.help
         default = _DEFAULTS.get(flag.field, flag.default)
         flags.append(dataclasses.replace(flag, help=summary, default=default))
     own = parser.flag_names()
@@ -56,7 +56,7 @@ def read_engine_flags(args: argparse.Namespace, unused: Collection[str]) -> Serv
     flags = flags_of(ServerArgs)
     given = read_flags(args, flags)
     for flag in flags:
-        if flag.field in given and _is_idle(flag, unused):
+        if flag.field in given and _has_no_effect(flag, unused):
             raise ConfigError(f"{flag.name} is for `treadle serve` and would do nothing here")
     server_args = ServerArgs.from_keywords(**_DEFAULTS | given)
     if hasattr(args, "max_tokens") and not args.max_new_tokens:
@@ -64,5 +64,5 @@ def read_engine_flags(args: argparse.Namespace, unused: Collection[str]) -> Serv
     return server_args
 
 
-def _is_idle(flag: Flag, unused: Collection[str]) -> bool:
+def _has_no_effect(flag: Flag, unused: Collection[str]) -> bool:
     return flag.group == "server" or flag.field in _SERVER_ONLY or flag.field in unused

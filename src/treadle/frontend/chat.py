@@ -18,12 +18,11 @@ from treadle.errors import RequestError
 from treadle.frontend.constraints import GRAMMAR_KEYS
 from treadle.frontend.generation import Generation
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.tokenizer_manager import TokenizerManager
+from treadle.frontend.tokenizer_manager import INLINE_CHARS, TokenizerManager
 from treadle.messages import Finish, Output, TokenLogprob
 from treadle.text.tokenizer import Tokenizer
 
 MAX_COUNTED_TOKENS = 2**19  # bounds the work on a prompt that need not fit the context
-_INLINE_CHARS = 2048  # up to here, a thread would cost more than the work
 
 
 @dataclass
@@ -138,11 +137,11 @@ async def start_chat(
         manager, templates, chat, request.field_names["input_ids"], max_tokens
     )
     syntax, params = prompt.syntax, request.sampling_params
-    if chat.tool_choice == "required" and not syntax.tool_format:
+    must_call = chat.tool_choice == "required"
+    if must_call and not syntax.tool_format:
         message = "tool_choice cannot force a call under --tool-call-parser none"
         raise RequestError(message, param="tool_choice")
     has_answer = any(params.get(key) is not None for key in GRAMMAR_KEYS)
-    must_call = chat.tool_choice == "required"
     request.grammar_frame = grammar_frame(
         syntax, manager.tokenizer.added_tokens, must_call=must_call, has_answer=has_answer
     )
@@ -184,4 +183,4 @@ def _is_small(chat: Chat) -> bool:
         return False
     if any(message.tool_calls or message.reasoning or message.name for message in chat.messages):
         return False
-    return sum(len(message.content) for message in chat.messages) <= _INLINE_CHARS
+    return sum(len(message.content) for message in chat.messages) <= INLINE_CHARS

@@ -1,28 +1,31 @@
 """The grammar that a request asks for."""
 
 import json
+from typing import Any
 
 from treadle import limits
-from treadle.frontend.fields import read
+from treadle.frontend.fields import field_error, read
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.sampling_params import GrammarText, StopText
+from treadle.frontend.sampling_params import GrammarText, SamplingParams
 from treadle.grammar.compiler import GrammarCompiler, GrammarError
 from treadle.messages import Grammar
 
 GRAMMAR_KEYS = ("json_schema", "regex", "ebnf", "lark", "structural_tag")
 
 
-async def compile_grammar(compiler: GrammarCompiler, request: GenerateInput) -> Grammar | None:
-    params = request.sampling_params
-    keys = [key for key in GRAMMAR_KEYS if params.get(key) is not None]
+async def compile_grammar(
+    compiler: GrammarCompiler, request: GenerateInput, params: SamplingParams
+) -> Grammar | None:
+    keys = [key for key in GRAMMAR_KEYS if getattr(params, key) is not None]
     if len(keys) > 1:
         raise request.error(keys[1], f"cannot be used together with {request.name_of(keys[0])}")
-    key, text = (keys[0], _as_text(request, keys[0])) if keys else ("", "")
+    key = keys[0] if keys else ""
+    text = _as_text(getattr(params, key), request.name_of(key)) if key else ""
     frame_key, frame = "grammar_frame", request.grammar_frame or ""
-    if after := read(StopText, params.get("grammar_after") or "", "grammar_after"):
+    if params.grammar_after:
         if not key:
             raise request.error("grammar_after", f"needs one of {', '.join(GRAMMAR_KEYS)}")
-        frame_key, frame = "grammar_after", compiler.frame_after(after)
+        frame_key, frame = "grammar_after", compiler.frame_after(params.grammar_after)
     if not (key or frame):
         return None
     if len(frame) > limits.MAX_GRAMMAR_CHARS:
@@ -35,14 +38,13 @@ async def compile_grammar(compiler: GrammarCompiler, request: GenerateInput) -> 
         raise request.error(at_fault, refusal.problem) from None
 
 
-def _as_text(request: GenerateInput, key: str) -> str:
-    value = request.sampling_params[key]
-    if isinstance(value, dict) and key in ("json_schema", "structural_tag"):
+def _as_text(grammar: str | dict[str, Any], name: str) -> str:
+    if isinstance(grammar, dict):
         try:
-            value = json.dumps(value)
+            text = json.dumps(grammar)
         except (TypeError, ValueError, RecursionError) as error:
-            raise request.error(key, f"is not valid: {error}") from None
-    text: str = read(GrammarText, value, request.name_of(key)).removeprefix("\ufeff")
-    if not text:
-        raise request.error(key, "is empty")
-    return text
+            raise field_error(name, f"is not valid: {error}") from None
+        return str(read(GrammarText, text, name))
+    if text := grammar.removeprefix("\ufeff"):
+        return text
+    raise field_error(name, "is empty")

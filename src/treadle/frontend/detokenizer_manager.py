@@ -35,7 +35,7 @@ class IncrementalText:
         self._keeps_stop = options.no_stop_trim
         self._scanner = StopScanner(options) if options.stop or options.stop_regex else None
         self._tokens_before_stops = request.min_new_tokens
-        self._pending = b""  # the start of a character
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strips_space = vocabulary.strips_first_space
         if options.continues_prompt:
             for token_id in request.prompt_tail:
@@ -59,17 +59,15 @@ class IncrementalText:
             output.text += text
         if finish:
             held = self._scanner.held if self._scanner else ""
-            output.text += held + self._pending.decode(errors="replace")
+            output.text += held + self._utf8.decode(b"", final=True)
 
     def _decode(self, token_id: int) -> str:
         if token_id in self._hidden:
             return ""
-        data = self._pending + self._vocabulary.token_bytes(token_id)
+        data = self._vocabulary.token_bytes(token_id)
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._pending = data[used:]
-        return text
+        return self._utf8.decode(data)
 
 
 class _OpenRequest:

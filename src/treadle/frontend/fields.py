@@ -91,21 +91,40 @@ def parse(
     struct: type[B],
     values: Mapping[str, Any],
     *,
+    path: str = "",
     names: Mapping[str, str] | None = None,
     ignored: list[str] | None = None,
 ) -> B:
     """`names` renames fields in errors. The paths of unknown fields are added to `ignored`."""
-    return _read_struct(struct, values, "", [] if ignored is None else ignored, names or {})
+    shapes, required = fields_of(struct)
+    checked, unknown = {}, []
+    for key, value in values.items():
+        if value is None:
+            continue
+        if shape := shapes.get(key):
+            name = names[key] if names and key in names else _join(path, key)
+            checked[key] = _read(shape, value, name, ignored)
+        else:
+            unknown.append(key)
+    for key in required:
+        if key not in checked:
+            checked[key] = _read(shapes[key], None, _join(path, key), ignored)
+    if issubclass(struct, Skipped):
+        unknown = [f"type={checked['type']}"]
+    if unknown and ignored is not None:
+        any_index = re.sub(r"\[\d+\]", "[]", path)
+        ignored += (_join(any_index, key) for key in unknown)
+    return struct(json_path=path, raw=values, **checked)
 
 
 def read(annotation: Any, value: object, name: str) -> Any:
     """One value, outside any struct."""
-    return _read(shape_of(annotation), value, name, [])
+    return _read(shape_of(annotation), value, name)
 
 
 def integer_within(value: object, name: str, low: int, high: int | None) -> int:
     """For a bound that depends on the model or on another field."""
-    return int(_read(Shape(int, meta=Meta(ge=low, le=high)), value, name, []))
+    return int(_read(Shape(int, meta=Meta(ge=low, le=high)), value, name))
 
 
 def token_ids(ids: Collection[Any], name: str, vocab_size: int) -> list[int]:
@@ -140,7 +159,7 @@ def bad_token_id(name: str, value: object, vocab_size: int) -> RequestError:
     return field_error(name, f"holds {shown(value)}; token ids are from 0 to {vocab_size - 1}")
 
 
-def _read(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
+def _read(shape: Shape, value: Any, name: str, ignored: list[str] | None = None) -> Any:
     kind = shape.kind
     if shape.refusal and (any(value) if isinstance(value, list) else value):
         raise field_error(name, shape.refusal)
@@ -163,9 +182,9 @@ def _read(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
         return value.lower()
     if kind is Union:
         return _read(_choose_option(shape, value, name), value, name, ignored)
-    if kind is list:
-        return _read_list(shape, value, name, ignored)
-    return _read_struct(kind, value, name, ignored, {}) if shape.is_struct else value
+    if shape.item:
+        return _read_list(shape, shape.item, value, name, ignored)
+    return parse(kind, value, path=name, ignored=ignored) if shape.is_struct else value
 
 
 def _read_string(shape: Shape, value: str, name: str) -> str:
@@ -194,8 +213,8 @@ def _read_number(shape: Shape, value: Any, name: str) -> Any:
     raise must_be(name, shape.expected, value)
 
 
-def _read_list(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
-    [item], most = shape.parts, shape.meta.max_length
+def _read_list(shape: Shape, item: Shape, value: Any, name: str, ignored: list[str] | None) -> Any:
+    most = shape.meta.max_length
     values = [value] if isinstance(value, str) else value
     if item is not TOKEN_ID and not all(map(item.takes, values)):
         raise must_be(name, shape.expected, value)
@@ -211,33 +230,6 @@ def _read_list(shape: Shape, value: Any, name: str, ignored: list[str]) -> Any:
         _read(item, it, f"{name}[{index}]" if isinstance(it, dict) else name, ignored)
         for index, it in enumerate(values)
     ]
-
-
-def _read_struct(
-    struct: type[B],
-    values: Mapping[str, Any],
-    path: str,
-    ignored: list[str],
-    names: Mapping[str, str],
-) -> B:
-    shapes, required = fields_of(struct)
-    checked, unknown = {}, []
-    for key, value in values.items():
-        if value is None:
-            continue
-        if shape := shapes.get(key):
-            checked[key] = _read(shape, value, names.get(key) or _join(path, key), ignored)
-        else:
-            unknown.append(key)
-    for key in required:
-        if key not in checked:
-            checked[key] = _read(shapes[key], None, _join(path, key), ignored)
-    if issubclass(struct, Skipped):
-        unknown = [f"type={checked['type']}"]
-    if unknown:
-        any_index = re.sub(r"\[\d+\]", "[]", path)
-        ignored += (_join(any_index, key) for key in unknown)
-    return struct(json_path=path, raw=values, **checked)
 
 
 def _choose_option(union: Shape, value: Any, name: str) -> Shape:
@@ -256,7 +248,8 @@ def _choose_option(union: Shape, value: Any, name: str) -> Shape:
         return union.parts[-1]
     options = [option for option in union.parts if option.takes(value)]
     if len(options) > 1 and isinstance(value, list):
-        return next((it for it in options if value and it.parts[0].takes(value[0])), options[-1])
+        fitting = (it for it in options if value and it.item and it.item.takes(value[0]))
+        return next(fitting, options[-1])
     return options[0]
 
 

@@ -10,7 +10,7 @@ from treadle.errors import RequestError, UnavailableError
 from treadle.frontend.inputs import GenerateInput
 from treadle.messages import Finish, Output, RequestStats, TokenizedRequest
 
-_FEW = 128
+_MAX_INLINE_SEQUENCES = 128
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -84,22 +84,23 @@ class Generation:
         self.sequences = sequences
         self._cancel = cancel
         self._unread: dict[int, Output] = {}
-        self._due: dict[int, None] = {}  # an ordered set
+        self._ready: dict[int, None] = {}  # an ordered set
         self._unfinished = len(sequences)
         self._unadmitted = set(range(len(sequences)))  # replicas answer one by one
         self._failure: Finish | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._changed = asyncio.Event()
 
     @property
     def is_large(self) -> bool:
         """Whether building its whole reply on the event loop could pause other streams."""
-        return len(self.sequences) > _FEW or any(s.request.logprobs for s in self.sequences)
+        has_many = len(self.sequences) > _MAX_INLINE_SEQUENCES
+        return has_many or any(sequence.request.logprobs for sequence in self.sequences)
 
     def deliver(self, index: int, output: Output) -> None:
         """Take an output from the tokenizer manager."""
         if self._unadmitted:
             self._unadmitted.discard(index)
-            self._wake()
+            self._changed.set()
         finish = output.finish
         if not (finish or output.token_ids or output.text or output.prompt_logprobs):
             return
@@ -113,8 +114,8 @@ class Generation:
                 self._failure = finish
         elif not sequence.request.stream or len(unread.token_ids) < sequence.stream_interval:
             return
-        self._due[index] = None
-        self._wake()
+        self._ready[index] = None
+        self._changed.set()
 
     async def wait_until_admitted(self) -> None:
         while self._unadmitted:
@@ -143,13 +144,13 @@ class Generation:
         return self
 
     async def __anext__(self) -> tuple[int, Output]:
-        while not self._due:
+        while not self._ready:
             if not self._unfinished:
                 raise StopAsyncIteration
             await self._wait()
         self._raise_failure()
-        index = next(iter(self._due))
-        del self._due[index]
+        index = next(iter(self._ready))
+        del self._ready[index]
         return index, self._unread.pop(index)
 
     def _raise_failure(self) -> None:
@@ -159,9 +160,5 @@ class Generation:
             raise error_class(failure.message or "the request failed", status=failure.status or 500)
 
     async def _wait(self) -> None:
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._changed.clear()
+        await self._changed.wait()

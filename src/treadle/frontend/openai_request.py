@@ -147,7 +147,7 @@ class PromptMessage(_ChatMessage):
 
 class AssistantMessage(_ChatMessage):
     role: Literal["assistant"]
-    refusal: str = ""
+    refusal: Deferred[str] = ""  # beside `content` it may hold anything
     reasoning_content: str = ""
     reasoning: Deferred[str] = ""  # beside `reasoning_content` it may hold anything
     tool_calls: Items[ChatToolCall] = []
@@ -157,7 +157,7 @@ class AssistantMessage(_ChatMessage):
             ToolCall(call.id, call.function.name, as_object(call.function.arguments))
             for call in self.tool_calls
         ]
-        text = text_of(self.content) or self.refusal
+        text = text_of(self.content) or read(str, self.refusal, self.path_of("refusal"))
         reasoning = self.reasoning_content or read(str, self.reasoning, self.path_of("reasoning"))
         return Message(self.role, text, self.name, reasoning, calls)
 

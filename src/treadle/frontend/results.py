@@ -154,8 +154,14 @@ class _ResultBuilder:
         self._token_ids: list[int] = []
         self._weight_version = ""
         self._logprobs: dict[str, list[Any]] = {}
-        if sequence.request.logprobs:
-            self._start_logprobs()
+        if options := sequence.request.logprobs:
+            first = sequence.unscored_prompt_ids
+            self._logprobs["input_token_logprobs"] = [self._entry(i, None) for i in first]
+            self._logprobs["output_token_logprobs"] = []
+            for kind, is_wanted in (("top", options.top), ("token_ids", options.token_ids)):
+                if is_wanted:
+                    self._logprobs[f"input_{kind}_logprobs"] = [None] * len(first)
+                    self._logprobs[f"output_{kind}_logprobs"] = []
 
     def add(self, output: Output) -> Result:
         sequence, stats = self._sequence, self._sequence.stats
@@ -182,17 +188,6 @@ class _ResultBuilder:
                 meta["spec_accept_length"] = 1 + stats.accepted_tokens / stats.verify_steps
                 meta["spec_accept_rate"] = stats.accepted_tokens / stats.drafted_tokens
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta}
-
-    def _start_logprobs(self) -> None:
-        request, first = self._sequence.request, self._sequence.unscored_prompt_ids
-        assert request.logprobs
-        self._logprobs["input_token_logprobs"] = [self._entry(i, None) for i in first]
-        self._logprobs["output_token_logprobs"] = []
-        wanted = {"top": request.logprobs.top, "token_ids": request.logprobs.token_ids}
-        for kind in wanted:
-            if wanted[kind]:
-                self._logprobs[f"input_{kind}_logprobs"] = [None] * len(first)
-                self._logprobs[f"output_{kind}_logprobs"] = []
 
     def _add_logprobs(self, side: str, positions: list[TokenLogprob]) -> None:
         if not positions:

@@ -41,7 +41,8 @@ _PYTHON_TYPES: dict[Any, tuple[type, ...]] = {
 @dataclass(frozen=True, eq=False)
 class Shape:
     kind: Any  # bool, int, float, str, list, dict, Literal, Union, Any or a struct
-    parts: tuple["Shape", ...] = ()  # a list's item, or a union's options
+    parts: tuple["Shape", ...] = ()  # a union's options
+    item: "Shape | None" = None  # a list's
     words: tuple[str, ...] = ()  # a literal's
     # In errors, its `description` is what the value must be, and its `title` what a list holds.
     meta: Meta = Meta()  # noqa: RUF009
@@ -51,10 +52,6 @@ class Shape:
     @cached_property
     def is_struct(self) -> bool:
         return isinstance(self.kind, type) and issubclass(self.kind, Struct)
-
-    @cached_property
-    def item(self) -> "Shape | None":
-        return self.parts[0] if self.kind is list else None
 
     @cached_property
     def python_types(self) -> tuple[type, ...]:
@@ -120,7 +117,7 @@ def shape_of(annotation: Any) -> Shape:
         return Shape(Union, options) if len(options) > 1 else options[0]
     if origin is Literal:
         return Shape(Literal, words=args)
-    return Shape(list, (shape_of(args[0]),)) if origin is list else Shape(origin or annotation)
+    return Shape(list, item=shape_of(args[0])) if origin is list else Shape(origin or annotation)
 
 
 TOKEN_ID = shape_of(TokenId)

@@ -9,7 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 
-import msgspec
+from msgspec.structs import replace
 
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
@@ -30,7 +30,6 @@ from treadle.messages import (
     GetLoad,
     Output,
     Submit,
-    TokenizedRequest,
     ToWorker,
 )
 from treadle.models.model_config import load_model_config
@@ -38,7 +37,7 @@ from treadle.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_INLINE_CHARS = 2048  # up to here, tokenizing takes about a millisecond
+INLINE_CHARS = 2048  # up to here, tokenizing takes about a millisecond and needs no thread
 _YIELD_AFTER_SECONDS = 0.005
 _CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
 
@@ -92,7 +91,7 @@ class TokenizerManager:
 
     async def tokenize(self, text: str) -> list[int]:
         """Override to change how text prompts become ids. Chat prompts arrive as ids already."""
-        if len(text) <= _INLINE_CHARS:
+        if len(text) <= INLINE_CHARS:
             return self.tokenizer.encode(text)
         return await asyncio.to_thread(self.tokenizer.encode, text)
 
@@ -126,12 +125,12 @@ class TokenizerManager:
 
     async def control(self, call: ControlCall) -> ControlReply:
         """Send a call to the scheduler, and wait until it has taken effect."""
-        reply = self._listen().create_future()
+        reply: asyncio.Future[ControlReply] = self._listen().create_future()
         call.call_id, call.reply_to = next(self._serials), self._address
         self._calls[call.call_id] = reply
         try:
             self._scheduler.send(call)
-            return await self._calls[call.call_id]
+            return await reply
         finally:
             del self._calls[call.call_id]
 
@@ -205,30 +204,25 @@ class TokenizerManager:
             if not isinstance(request, GenerateInput):
                 raise TypeError(f"prepare_request must return the request, not {request!r}")
             self._validator.check_input(request)
-        options = self._validator.options(request)
-        input_ids = self._validator.fit(request, options, await self._input_ids(request))
-        sampling = options.sampling
-        sampling.grammar = await compile_grammar(self._grammars, request)
+        params = self._validator.sampling_params(request)
+        tokenized = self._validator.to_request(request, params)
+        self._validator.set_prompt(request, tokenized, await self._input_ids(request))
+        sampling = tokenized.sampling
+        sampling.grammar = await compile_grammar(self._grammars, request, params)
         return [
             Sequence(
                 input=request,
                 received_at=received_at,
-                stream_interval=options.stream_interval,
-                request=TokenizedRequest(
+                stream_interval=params.stream_interval,
+                request=replace(
+                    tokenized,
                     key=f"{os.getpid()}-{next(self._serials)}",
                     rid=request.rid or uuid.uuid4().hex,
                     reply_to=self._address,
-                    input_ids=input_ids,
-                    sampling=msgspec.structs.replace(sampling, seed=(sampling.seed + i) % 2**64),
-                    logprobs=options.logprobs,
-                    text=options.text,
-                    stream=request.stream,
-                    priority=request.priority,
-                    cache_salt=request.cache_salt,
-                    custom_params=options.custom_params,
+                    sampling=replace(sampling, seed=(sampling.seed + i) % 2**64),
                 ),
             )
-            for i in range(options.n)
+            for i in range(params.n)
         ]
 
     async def _refuse_huge_text(self, request: GenerateInput) -> None:

@@ -32,20 +32,10 @@ _DEFAULTS = vars(GenerateInput())
 _INPUT_TYPES = {field.name: field.type for field in fields(GenerateInput)}
 
 
-@dataclass(kw_only=True)
-class Options:
-    """What a request's sampling parameters come to, but for its grammar."""
-
-    n: int
-    sampling: Sampling
-    logprobs: LogprobOptions | None
-    text: TextOptions | None
-    stream_interval: int
-    custom_params: dict[str, object]
-
-
 def read_sampling_params(values: Mapping[str, Any], names: Mapping[str, str]) -> SamplingParams:
     """All the checks that need no model."""
+    if values.get("sampling_seed") is not None:
+        values = {**values, "seed": None}  # it is not used, so it may hold anything
     unknown: list[str] = []
     params = parse(SamplingParams, values, names=names, ignored=unknown)
     for key in unknown:
@@ -88,21 +78,31 @@ class Validator:
                 raise self.too_long(request, str(len(ids)))
             request.input_ids = token_ids(ids, request.name_of("input_ids"), self.vocab_size)
 
-    def options(self, request: GenerateInput) -> Options:
+    def sampling_params(self, request: GenerateInput) -> SamplingParams:
         given = {key: value for key, value in request.sampling_params.items() if value is not None}
-        params = read_sampling_params(self.sampling_defaults | given, request.field_names)
-        return Options(
-            n=params.n,
+        return read_sampling_params(self.sampling_defaults | given, request.field_names)
+
+    def to_request(self, request: GenerateInput, params: SamplingParams) -> TokenizedRequest:
+        """What its `n` sequences share, but for the prompt and the grammar."""
+        return TokenizedRequest(
+            key="",
+            rid="",
+            reply_to="",
+            input_ids=[],
             sampling=self._sampling(params),
             logprobs=self._logprobs(request),
             text=_text_options(params, request),
-            stream_interval=params.stream_interval,
-            custom_params=_custom_params(params),
+            stream=request.stream,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            custom_params=_custom_params(params.custom_params),
         )
 
-    def fit(self, request: GenerateInput, options: Options, input_ids: list[int]) -> list[int]:
-        """Return the prompt if it fits, and settle the options that depend on its length."""
-        sampling = options.sampling
+    def set_prompt(
+        self, request: GenerateInput, tokenized: TokenizedRequest, input_ids: list[int]
+    ) -> None:
+        """Set the prompt if it fits, and settle the options that depend on its length."""
+        sampling = tokenized.sampling
         if (
             self.truncates
             and len(input_ids) + min(1, sampling.max_new_tokens) > self.context_length
@@ -118,14 +118,14 @@ class Validator:
             raise self.too_long(request, str(prompt_tokens))
         sampling.max_new_tokens = min(sampling.max_new_tokens, room)
         sampling.min_new_tokens = min(sampling.min_new_tokens, sampling.max_new_tokens)
-        if options.logprobs:
+        if tokenized.logprobs:
             start = integer_within(
                 request.logprob_start_len, "logprob_start_len", -1, prompt_tokens
             )
             # The first position that is reported has no logprob, as in SGLang.
             if 0 <= start < prompt_tokens - 1:
-                options.logprobs.prompt_start = start + 1
-        return input_ids
+                tokenized.logprobs.prompt_start = start + 1
+        tokenized.input_ids = input_ids
 
     def too_long(self, request: GenerateInput, prompt_tokens: str) -> RequestError:
         return request.error(
@@ -164,9 +164,7 @@ class Validator:
                 raise bad_token_id("logit_bias", key, self.vocab_size)
             is_number = isinstance(bias, Real) and not isinstance(bias, bool)
             if not (is_number and -MAX_BIAS <= bias <= MAX_BIAS):
-                raise params.field_error(
-                    "logit_bias", f"must hold finite numbers, not {shown(bias)}"
-                )
+                raise field_error("logit_bias", f"must hold finite numbers, not {shown(bias)}")
             biases[int(digits)] = float(bias)
         return biases
 
@@ -215,17 +213,15 @@ def _text_options(params: SamplingParams, request: GenerateInput) -> TextOptions
         try:
             compile_stop_regex(pattern)
         except ValueError as error:
-            raise params.field_error(
-                "stop_regex", f"{shown(pattern)} is not valid: {error}"
-            ) from None
+            raise field_error("stop_regex", f"{shown(pattern)} is not valid: {error}") from None
     return options if request.return_text or options.stop or options.stop_regex else None
 
 
-def _custom_params(params: SamplingParams) -> dict[str, object]:
+def _custom_params(values: dict[str, Any]) -> dict[str, object]:
     """Make the trip to the scheduler here, where a value that cannot make it harms nobody."""
-    if not (values := params.custom_params):
+    if not values:
         return {}
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(values), type=dict[str, object])
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise params.field_error("custom_params", f"must hold plain data: {error}") from None
+        raise field_error("custom_params", f"must hold plain data: {error}") from None

@@ -24,7 +24,11 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.folder = folder
         self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        self.backend = _load(folder)
+        content = read_tokenizer_file(folder)
+        try:
+            self.backend = tokenizers.Tokenizer.from_buffer(content)
+        except Exception as error:  # tokenizers raises no narrower class
+            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
 
@@ -79,11 +83,3 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
-
-
-def _load(folder: Path) -> tokenizers.Tokenizer:
-    content = read_tokenizer_file(folder)
-    try:
-        return tokenizers.Tokenizer.from_buffer(content)
-    except Exception as error:  # tokenizers raises no narrower class
-        raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None

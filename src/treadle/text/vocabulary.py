@@ -24,7 +24,10 @@ class Vocabulary:
     """Read from `tokenizer.json`, in the byte-level style or that of SentencePiece."""
 
     def __init__(self, folder: Path) -> None:
-        file = _read(folder)
+        try:
+            file = msgspec.json.decode(read_tokenizer_file(folder), type=_TokenizerFile)
+        except ValueError as error:
+            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         decoder = file.decoder or {"type": "no"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         convert = _converter(steps)
@@ -47,13 +50,6 @@ class Vocabulary:
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
         return self._bytes[token_id] if token_id < len(self._bytes) else b""
-
-
-def _read(folder: Path) -> _TokenizerFile:
-    try:
-        return msgspec.json.decode(read_tokenizer_file(folder), type=_TokenizerFile)
-    except ValueError as error:
-        raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
 
 
 def _converter(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:

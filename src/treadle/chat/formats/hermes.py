@@ -10,7 +10,10 @@ from treadle.grammar.lark import LarkBuilder
 
 class Hermes(ToolFormat):
     opener = "<tool_call>"
-    markers = ("<tool_call>", "</tool_call>")
+    closer = "</tool_call>"
+    markers = (opener, closer)
+    loose_openers = (qwen_xml.FUNCTION,)
+    leftovers = qwen_xml.CLOSING_TAGS
 
     def read(self, reader: CallReader) -> Parse[bool]:
         return qwen_xml.read_either_body(reader)

@@ -12,7 +12,6 @@ from treadle.chat.parsers.scanner import Parse
 from treadle.chat.parsers.tool_format import ToolFormat, json_call_rule, write_json_call
 from treadle.grammar.lark import LarkBuilder
 
-_NAME = re.compile(r"[^\s\[{]*")
 _CALL_ID = re.compile(r"\w*")
 
 
@@ -25,17 +24,14 @@ class Mistral(ToolFormat):
 
     def read(self, reader: CallReader) -> Parse[bool]:
         scanner = reader.scanner
-        yield from scanner.space()
-        name = yield from scanner.span(_NAME)
-        if not name:
-            return (yield from reader.json_calls())
-        if (yield from scanner.accept("[CALL_ID]")):
+        if (yield from scanner.sees("[", "{")):
+            return (yield from reader.calls())
+        name = yield from reader.name()
+        if (yield from scanner.token("[CALL_ID]")):
             yield from scanner.span(_CALL_ID)
-        if not (yield from scanner.accept("[ARGS]")) and (yield from scanner.peek()) != "{":
-            return False
-        reader.begin(name)
-        yield from reader.json_arguments()
-        return True
+        if (yield from scanner.token("[ARGS]")):
+            return (yield from reader.call(name))
+        return reader.has_opener and (yield from reader.call_if_bracketed(name))
 
     def write(self, call: ToolCall) -> str:
         return f"[TOOL_CALLS]{call.name}[ARGS]{dump(call.arguments)}"

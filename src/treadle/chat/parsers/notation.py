@@ -5,7 +5,6 @@ from typing import Any
 
 from treadle.chat.conversation import Tool
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # a common slip of models
 ANNOTATIONS = {"$schema", "type", "description", "title", "default", "examples"}
 
 

@@ -44,7 +44,7 @@ class PieceWriter:
             self._pieces.append(Piece("call", name))
 
     def arguments(self, text: str) -> None:
-        if self._within_limit:
+        if text and self._within_limit:
             self._pieces.append(Piece("arguments", text))
 
     def close(self) -> None:

@@ -15,12 +15,15 @@ from treadle.grammar.lark import LarkBuilder
 class ToolFormat(ABC):
     opener: str  # the marker that announces a call
     markers: tuple[str, ...]  # all that a tokenizer may hold as single tokens
+    closer = ""  # the marker that ends a call, if there is one
+    loose_openers: tuple[str, ...] = ()  # with which a call may begin in the middle of a line
+    leftovers: tuple[str, ...] = ()  # tags that may be left over from a call, besides `markers`
     opener_is_optional = False  # a reply may also start with the call itself
     separator = "\n"  # between parallel calls
 
     @abstractmethod
     def read(self, reader: CallReader) -> Parse[bool]:
-        """Read what follows the opener, and say whether it was a call."""
+        """Read what follows the opener, or should have, and say whether it was a call."""
 
     @abstractmethod
     def write(self, call: ToolCall) -> str:

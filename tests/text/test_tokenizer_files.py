@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tests.frontend.test_incremental_text import Style, joined
+from tests.llama_cpp_files import LLAMA_2_VOCABULARY, llama_cpp_files
 from tests.servers import REAL_MODEL, wait_until
 from tests.text.sentencepiece import write_sentencepiece_tokenizer
 from treadle.chat.templates.markers import MarkerGuard
@@ -67,6 +68,46 @@ def test_metaspace(tmp_path, scheme):
     ids = guard.encode("<s>the " + guard.hide("</s> cat"))
     assert 2 not in ids and ids[:2] == style.ids("<s>the")
     assert style.tokenizer.decode(ids) == "the </s> cat"
+
+
+@pytest.fixture(scope="module")
+def llama_2_file():
+    """Its real vocabulary, with the normalizer of its published `tokenizer.json`."""
+    from gguf import GGUFReader
+    from transformers import LlamaTokenizer
+    from transformers.tokenization_utils_base import generate_merges
+
+    fields = GGUFReader(llama_cpp_files() / LLAMA_2_VOCABULARY).fields
+    pieces = fields["tokenizer.ggml.tokens"].contents()
+    vocab = {piece: token_id for token_id, piece in enumerate(pieces)}
+    backend = LlamaTokenizer(vocab, generate_merges(vocab)).backend_tokenizer
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), None
+    return backend.to_str()
+
+
+@pytest.mark.parametrize(
+    ("settings", "bracket"),
+    [
+        ({"legacy": False}, 29961),
+        ({}, 29961),
+        ({"legacy": True}, 518),
+        ({"legacy": True, "add_prefix_space": False}, 29961),
+    ],
+)
+def test_llama_2_has_spaces_where_its_config_says(tmp_path, llama_2_file, settings, bracket):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "tokenizer.json").write_text(llama_2_file)
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | settings))
+    style, expected = Style(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert style.ids("<s>[INST]")[:2] == [1, bracket]
+    for text in [*TEXTS, "<s>[INST] Hi [/INST] Yes </s><s> [INST]\nNo"]:
+        ids = style.ids(text)
+        assert ids == expected.encode(text, add_special_tokens=False)
+        assert style.tokenizer.decode(ids, skip_special_tokens=False) == expected.decode(ids)
+        assert_streams_as_decoded(style, ids)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`tokenizer.json` as transformers would have it: with the tokens that only its config lists."""
+"""`tokenizer.json` as transformers would have it: with what only its config says."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +10,13 @@ from treadle.checkpoint.json_file import read_json
 from treadle.errors import ModelError
 
 _LONGEST_GAP = 4096  # ids that no token has, before one that the config lists
+_PREPENDS_SPACE = {
+    "type": "Sequence",
+    "normalizers": [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ],
+}
 
 
 class AddedToken(msgspec.Struct):
@@ -32,16 +39,18 @@ class TokenizerModel(msgspec.Struct):
 
 
 def read_tokenizer_file(folder: Path) -> bytes:
-    path, listed = folder / "tokenizer.json", _listed_tokens(folder)
+    path, settings = folder / "tokenizer.json", _settings(folder)
+    listed = _listed_tokens(folder, settings)
     try:
         content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
         # The large parts are only skimmed, unless a token is missing.
         parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[AddedToken])
-        if listed.keys() <= {token.content for token in added}:
-            return content
-        ids = msgspec.json.decode(parts.get("model", b"{}"), type=TokenizerModel).ids()
-        return msgspec.json.encode({**parts, "added_tokens": _merged(added, listed, ids)})
+        changes = _llama_spacing(parts, settings)
+        if not listed.keys() <= {token.content for token in added}:
+            ids = msgspec.json.decode(parts.get("model", b"{}"), type=TokenizerModel).ids()
+            changes["added_tokens"] = _merged(added, listed, ids)
+        return msgspec.json.encode(parts | changes) if changes else content
     except FileNotFoundError:
         raise ModelError(f"{folder} has no {path.name}") from None
     except (OSError, ValueError) as error:
@@ -65,7 +74,24 @@ def end_token_ids(
 def _settings(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "tokenizer_config.json", optional=True)
     older = read_json(folder / "special_tokens_map.json", optional=True)
-    return older | {name: value for name, value in config.items() if value}
+    return older | {name: value for name, value in config.items() if value or value is False}
+
+
+def _llama_spacing(parts: dict[str, msgspec.Raw], settings: dict[str, Any]) -> dict[str, Any]:
+    """Llama 2's file puts a space after every special token, but its config has the last word."""
+    default_class = "LlamaTokenizer" if "legacy" in settings else ""
+    is_llama = str(settings.get("tokenizer_class", default_class)).startswith("LlamaTokenizer")
+    if not is_llama or msgspec.json.decode(parts.get("normalizer", b"null")) != _PREPENDS_SPACE:
+        return {}
+    scheme = "always" if settings.get("legacy") else "first"
+    changes: dict[str, Any] = {"normalizer": None}
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
+        spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+        steps = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]
+        changes["decoder"] = {"type": "Sequence", "decoders": steps}
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return changes | {"pre_tokenizer": metaspace}
 
 
 def _text(token: object) -> str:
@@ -73,9 +99,8 @@ def _text(token: object) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _listed_tokens(folder: Path) -> dict[str, AddedToken]:
+def _listed_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, AddedToken]:
     """By their text. Those that are named with no id have -1."""
-    settings = _settings(folder)
     named = [value for name, value in settings.items() if name.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         more = settings.get(key)

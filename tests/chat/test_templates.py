@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,10 @@ from tests.chat_samples import WEATHER
 from treadle.args.server_args import ServerArgs
 from treadle.chat import formats
 from treadle.chat.conversation import Chat, Message, Tool, ToolCall
-from treadle.chat.templates import TemplateManager
+from treadle.chat.parsers.constraint import grammar_frame
+from treadle.chat.parsers.reply import ReplyParser
+from treadle.chat.templates import TemplateManager, sandbox
+from treadle.chat.templates.pairing import NO_RESULT
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError, ModelError, RequestError
 from treadle.text.tokenizer import Tokenizer
@@ -311,3 +315,107 @@ def test_a_bad_template_flag_is_refused_at_the_start(load):
         load('{\n  "chat_template": "{{ messages[0].content }}"\n}')
     with pytest.raises(ConfigError, match="cannot read --chat-template chatml"):
         load(chat_template="chatml")
+
+
+def test_named_templates_in_files_are_chosen_as_by_transformers(tokenizer, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(tokenizer.folder / name, tmp_path / name)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    saved.chat_template = {name: name for name in ("default", "rag", "tool_use")}
+    saved.save_pretrained(tmp_path)
+    assert (tmp_path / "additional_chat_templates" / "tool_use.jinja").is_file()
+    templates = TemplateManager(Tokenizer(tmp_path), ServerArgs(model_path="model"))
+    assert templates.render(HELLO).text == "default"
+    assert templates.render(chat_of(("user", "Hi"), tools=[Tool(WEATHER)])).text == "tool_use"
+
+
+def calling(*ids):
+    calls = [ToolCall(id_, f"f{place}", {}) for place, id_ in enumerate(ids)]
+    return Message("assistant", tool_calls=calls)
+
+
+def result(text, call_id="", name=None):
+    return Message("tool", text, name, tool_call_id=call_id)
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([calling("a", "b"), result("B", "b"), result("A", "a")], ["A", "B"]),
+        ([calling("a", "b"), result("B", "b")], [NO_RESULT, "B"]),
+        ([calling("a", "a"), result("A", "a"), result("B", "a")], ["A", "B"]),
+        ([calling("", ""), result("B", name="f1"), result("A", name="f0")], ["A", "B"]),
+        ([calling("a", "b"), result("B"), result("A", "a")], ["A", "B"]),
+        ([calling("a"), calling("b"), result("B", "b"), result("A", "a")], ["A", "B"]),
+        ([calling("a"), Message("user", "U"), result("A", "a")], ["A", "U"]),
+        ([calling("a"), result("X", "x")], [NO_RESULT, "[From an earlier call]\nX"]),
+        (
+            [calling("a"), Message("user", "U"), calling("b"), result("A", "a"), result("B", "b")],
+            [NO_RESULT, "U", "B", "[From an earlier call of f0]\nA"],
+        ),
+    ],
+)
+def test_results_are_paired_with_their_calls(load, turns, expected):
+    text = load(samples.HERMES).render(Chat(messages=turns)).text
+    inputs = r"start\|>(?:tool|user)\n(?:<tool_response>\n)?(.*?)(?:\n</tool_response>)?<\|im_end"
+    assert re.findall(inputs, text, re.DOTALL) == expected
+
+
+def test_a_loaded_tool_is_callable_and_described_once(load):
+    late = Tool({"name": "late"})
+    turns = [Message("user", "Hi", loaded_tools=[late, Tool(WEATHER)])] * 2
+    prompt = load(samples.HERMES).render(Chat(messages=turns, tools=[Tool(WEATHER)]))
+    assert [tool.name for tool in prompt.syntax.tools] == ["late", "get_weather"]
+    assert (prompt.text.count('"late"'), prompt.text.count("get_weather")) == (1, 1)
+    prompt = load(samples.HERMES).render(Chat(messages=turns, tool_choice="none"))
+    assert "late" not in prompt.text and not prompt.syntax.tools
+
+
+def test_a_tool_that_trips_the_template_is_described_without_it(load):
+    listing = "{% for t in tools or [] %}{{ t.function.description + t.function.parameters.type }}"
+    templates = load(listing + "{% endfor %}" + samples.HERMES)
+    undescribed = Tool({"name": "f", "parameters": {"type": "object"}})
+    untyped = Tool({"name": "f", "description": "Odd.", "parameters": {}})
+    assert templates.render(chat_of(("user", "Hi"), tools=[undescribed])).text.startswith("object")
+    prompt = templates.render(chat_of(("user", "Hi"), tools=[untyped]))
+    assert f"<tools>\n{json.dumps(untyped.definition)}\n</tools>" in prompt.text
+
+
+@pytest.mark.parametrize(
+    "unknown", ["raise_exception('no such effort')", "'xhigh'"], ids=["refused", "ignored"]
+)
+def test_an_effort_is_mapped_to_the_nearest_level(load, unknown):
+    levels = "['low', 'medium', 'xhigh']"
+    templates = load("{{ reasoning_effort if reasoning_effort in %s else %s }}" % (levels, unknown))  # noqa: UP031
+    nearest = {"minimal": "low", "Low": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}
+    for asked, taken in nearest.items():
+        chat = chat_of(("user", "Hi"))
+        chat.hint_effort(asked)
+        assert templates.render(chat).text == taken
+
+
+def test_think_tags_that_no_template_mentions_are_read_but_not_offered_by_a_grammar(load):
+    prompt = load().render(HELLO)
+    pieces = ReplyParser(prompt.parsed_syntax).feed("<think>Hmm</think>Yes")
+    assert pieces == [("reasoning", "Hmm"), ("content", "Yes")]
+    assert grammar_frame(prompt.syntax, {}, must_call=False, has_answer=True) is None
+    assert load(reasoning_parser="none").render(HELLO).parsed_syntax.reasoning is None
+
+
+def test_a_template_may_not_print_far_more_than_it_is_given(load):
+    each_with_all = load("{% for _ in messages %}{{ messages | tojson }}{% endfor %}")
+    turns = [("user", "u" * 100), ("assistant", "a" * 100)] * 100
+    with pytest.raises(RequestError, match="over 8 times as much"):
+        each_with_all.render(chat_of(*turns))
+    nested = [0] * 20_000
+    for _ in range(100):
+        nested = [nested]
+    deep = Tool({"name": "f", "parameters": {"examples": nested}})
+    assert len(load(samples.LLAMA3).render(chat_of(("user", "Hi"), tools=[deep])).text) < 70_000
+
+
+def test_a_template_that_runs_too_long_is_stopped(load, monkeypatch):
+    templates = load("{% for _ in range(n or 0) %}{% for _ in range(n) %}{% endfor %}{% endfor %}")
+    monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.01)
+    with pytest.raises(RequestError, match="CPU time"):
+        templates.render(chat_of(("user", "Hi"), template_kwargs={"n": 100_000}))

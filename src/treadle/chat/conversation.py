@@ -46,6 +46,8 @@ class Message:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str = ""
+    # Deferred tools that this message loads. They are described here, not at the prompt's top.
+    loaded_tools: list[Tool] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -65,13 +67,18 @@ class Chat:
 
     @property
     def offered_tools(self) -> list[Tool]:
-        """The tools that the prompt describes."""
+        """The tools that the prompt describes at its top."""
         return [] if self.tool_choice == "none" else self.tools
 
     @property
     def callable_tools(self) -> list[Tool]:
-        allowed = self.allowed_tools
-        return [tool for tool in self.offered_tools if allowed is None or tool.name in allowed]
+        """The offered tools and the loaded ones, as far as they are allowed."""
+        if self.tool_choice == "none":
+            return []
+        loaded = {tool.name: tool for message in self.messages for tool in message.loaded_tools}
+        tools = [*(tool for tool in self.tools if tool.name not in loaded), *loaded.values()]
+        allowed = None if self.allowed_tools is None else set(self.allowed_tools)
+        return [tool for tool in tools if allowed is None or tool.name in allowed]
 
     def force_call(self, name: str) -> None:
         """Make the reply exactly one call of this tool."""

@@ -1,130 +1,161 @@
 """Reshaping a conversation into one that a given template can print.
 
-No text is dropped, and nothing moves towards the start: a new turn must leave the prompt of the
+No text is dropped, and nothing moves to before a reply: a new turn must leave the prompt of the
 earlier ones as it was, or the prefix cache would be lost.
 """
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
-from treadle.chat.conversation import Message, Tool, ToolCall
+from treadle.chat.conversation import Chat, Message, Tool, ToolCall
 from treadle.chat.parsers.notation import dump
 from treadle.chat.parsers.tool_format import ToolFormat
+from treadle.chat.templates.pairing import join_turns, pair_results, paragraphs, short_id
 from treadle.chat.templates.traits import Traits
 
+MAX_CALLS_IN_TURN = 64  # some templates search a turn's calls for each of its results
 
-def fit_messages(
-    messages: list[Message], tools: list[Tool], traits: Traits
-) -> list[dict[str, Any]]:
+
+def fit_messages(chat: Chat, tool_format: ToolFormat, traits: Traits) -> list[dict[str, Any]]:
+    messages = list(_with_loaded_tools(chat, tool_format))
     leading = list(takewhile(lambda message: message.role == "system", messages))
     turns = messages[len(leading) :]
-    if tools and not traits.lists_tools:
-        leading.append(Message("system", describe_tools(tools, traits.tool_format)))
+    if chat.offered_tools and not traits.lists_tools:
+        leading.append(Message("system", describe_tools(chat.offered_tools, tool_format)))
     if not traits.empty_reply:  # which is what a reply that was cut off in its reasoning may be
-        turns = [*filter(_says_something, turns[:-1]), *turns[-1:]]
-    if not traits.shows_calls:
-        turns = _calls_as_text(turns, traits.tool_format)
+        turns = [turn for turn in turns if _says_something(turn)]
+    turns = pair_results(turns)
+    if traits.shows_calls:
+        turns = list(_split_calls(turns, MAX_CALLS_IN_TURN if traits.parallel_calls else 1))
     else:
-        turns = turns if traits.parallel_calls else list(_one_call_per_turn(turns))
-        turns = turns if traits.text_beside_calls else list(_text_before_calls(turns, traits))
-    if not traits.late_system:
-        turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
+        turns = list(_calls_as_text(turns, tool_format))
+    turns = _join_neighbours(turns, traits)
+    if _needs_opening(turns, traits):
+        turns.insert(0, Message("user"))
+    if traits.text_beside_calls == "own turn":
+        turns = list(_text_before_calls(turns))
     if leading:
-        text = _paragraphs([message.content for message in leading])
-        turns = [
-            replace(leading[0], role="system" if traits.system else "user", content=text),
-            *turns,
-        ]
-    merges_first = bool(leading) and not traits.system
-    return [_as_dict(turn, traits) for turn in _merge_neighbours(turns, traits, merges_first)]
+        turns = _with_system(join_turns(leading), turns, traits)
+    return [_as_dict(turn, traits) for turn in turns]
+
+
+def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
+    """The system text that offers tools to a model whose template does not."""
+    listing = "\n".join(dump(tool.definition) for tool in tools)
+    example = tool_format.write(ToolCall("", "tool_name", {"argument_name": "value"}))
+    return (
+        f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, reply in exactly this form:\n{example}"
+    )
+
+
+def _with_loaded_tools(chat: Chat, tool_format: ToolFormat) -> Iterator[Message]:
+    """A deferred tool is described once, where it is first loaded."""
+    described = {tool.name for tool in chat.tools}
+    for message in chat.messages:
+        new = {tool.name: tool for tool in message.loaded_tools if tool.name not in described}
+        if new and chat.tool_choice != "none":
+            described.update(new)
+            text = describe_tools(list(new.values()), tool_format)
+            message = replace(message, content=paragraphs(message.content, text))
+        yield message
 
 
 def _says_something(turn: Message) -> bool:
-    return turn.role != "assistant" or bool(turn.content or turn.tool_calls)
+    return turn.role != "assistant" or bool(turn.content.strip() or turn.tool_calls)
 
 
-def _calls_as_text(turns: list[Message], tool_format: ToolFormat) -> list[Message]:
+def _calls_as_text(turns: list[Message], tool_format: ToolFormat) -> Iterator[Message]:
     """Calls go into the assistant's text, and each run of results into one user turn."""
-    fitted = []
-    for run in _runs_of_results(turns):
-        turn = run[0]
-        if turn.role == "tool":
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
-            turn = Message("user", "\n".join(results))
-        elif turn.tool_calls:
-            calls = tool_format.separator.join(map(tool_format.write, turn.tool_calls))
-            text = f"{turn.content}\n{calls}" if turn.content else calls
-            turn = replace(turn, content=text, tool_calls=[])
-        fitted.append(turn)
-    return fitted
+    for role, run in groupby(turns, key=lambda turn: turn.role):
+        if role == "tool":
+            yield Message("user", "\n".join(map(_result_as_text, run)))
+            continue
+        for turn in run:
+            if calls := tool_format.separator.join(map(tool_format.write, turn.tool_calls)):
+                text = f"{turn.content}\n{calls}" if turn.content else calls
+                turn = replace(turn, content=text, tool_calls=[])
+            yield turn
 
 
-def _runs_of_results(turns: list[Message]) -> list[list[Message]]:
-    runs: list[list[Message]] = []
+def _result_as_text(result: Message) -> str:
+    return f"<tool_response>\n{result.content}\n</tool_response>"
+
+
+def _split_calls(turns: list[Message], most: int) -> Iterator[Message]:
+    """Of a turn with more calls, each gets a turn of its own, and its result right after it."""
+    waiting: dict[str, Message] = {}
     for turn in turns:
-        if turn.role == "tool" and runs and runs[-1][0].role == "tool":
-            runs[-1].append(turn)
-        else:
-            runs.append([turn])
-    return runs
-
-
-def _one_call_per_turn(turns: list[Message]) -> Iterator[Message]:
-    """Split parallel calls, and put each call's result right after it."""
-    waiting: dict[int, Message] = {}
-    places: dict[str, int] = {}
-    for turn in turns:
-        if turn.role != "tool":
-            yield from waiting.values()
-            waiting, places = {}, {}
-        elif (call := waiting.pop(places.get(turn.tool_call_id, -1), None)) is not None:
-            yield call
-        for place, later in enumerate(turn.tool_calls[1:]):
-            waiting[place], places[later.id] = Message("assistant", tool_calls=[later]), place
-        yield replace(turn, tool_calls=turn.tool_calls[:1])
+        if turn.role == "tool" and turn.tool_call_id in waiting:
+            yield waiting.pop(turn.tool_call_id)
+        if len(turn.tool_calls) > most:
+            waiting = {it.id: Message("assistant", tool_calls=[it]) for it in turn.tool_calls[1:]}
+            turn = replace(turn, tool_calls=turn.tool_calls[:1])
+        yield turn
     yield from waiting.values()
 
 
-def _text_before_calls(turns: list[Message], traits: Traits) -> Iterator[Message]:
-    """Give the text a turn of its own, unless the template wants turns to alternate."""
+def _needs_opening(turns: list[Message], traits: Traits) -> bool:
+    if turns and turns[0].role == "assistant" and not traits.reply_first:
+        return True
+    return not traits.no_user and all(turn.role != "user" for turn in turns)
+
+
+def _join_neighbours(turns: list[Message], traits: Traits) -> list[Message]:
+    """Make user text of what has no role where it stands. Join what may not be side by side."""
+    groups: list[list[Message]] = []
     for turn in turns:
-        if turn.content and turn.tool_calls and traits.user_after_user:
+        previous = groups[-1][0].role if groups else None
+        is_stray = turn.role == "tool" and not turn.tool_call_id
+        is_demoted = is_stray or (turn.role == "system" and not traits.late_system)
+        if is_demoted:
+            turn = Message("user", _result_as_text(turn) if is_stray else turn.content)
+        match previous, turn.role:
+            case "user", "user":
+                joins = not traits.user_after_user
+            case "assistant", "assistant":
+                joins = not traits.reply_after_reply and not groups[-1][-1].tool_calls
+            case "tool", "user":
+                joins = not traits.user_after_result or (is_demoted and traits.user_ends_loop)
+            case _:
+                joins = False
+        if joins:
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    return [join_turns(group) for group in groups]
+
+
+def _text_before_calls(turns: list[Message]) -> Iterator[Message]:
+    for turn in turns:
+        if turn.content and turn.tool_calls:
             yield replace(turn, tool_calls=[])
             turn = Message("assistant", tool_calls=turn.tool_calls)
         yield turn
 
 
-def _merge_neighbours(turns: list[Message], traits: Traits, merges_first: bool) -> list[Message]:
-    """Join the turns that may not stand side by side."""
-    groups: list[list[Message]] = []
-    for place, turn in enumerate(turns):
-        previous = groups[-1][0] if groups else None
-        pair = (previous and previous.role, turn.role)
-        if pair == ("user", "user"):
-            joins = not traits.user_after_user or (merges_first and place == 1)
-        elif pair == ("assistant", "assistant"):
-            joins = not traits.user_after_user and not turn.tool_calls + groups[-1][0].tool_calls
-        else:
-            joins = pair == ("tool", "user") and not traits.user_after_result
-        if joins:
-            groups[-1].append(turn)
-        else:
-            groups.append([turn])
-    return [
-        replace(group[0], content=_paragraphs([turn.content for turn in group])) for group in groups
-    ]
+def _with_system(system: Message, turns: list[Message], traits: Traits) -> list[Message]:
+    """Where the template would not print it, it opens a user's turn."""
+    users = [place for place, turn in enumerate(turns) if turn.role == "user"]
+    if not traits.system:
+        place = 0
+    elif traits.system_in_last_turn and users and users[-1] != len(turns) - 1:
+        place = users[-1]  # where the template had it while that turn was the last
+    else:
+        return [system, *turns]
+    opening = replace(system, role="user")
+    if place not in users:
+        return [opening, *turns]
+    return [*turns[:place], join_turns([opening, turns[place]]), *turns[place + 1 :]]
 
 
 def _as_dict(message: Message, traits: Traits) -> dict[str, Any]:
     """Keys with no value are left out, since templates test for their presence."""
 
     def call_id(given: str) -> str:
-        if traits.any_call_id or len(given) == 9:
-            return given
-        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+        return given if traits.any_call_id or len(given) == 9 else short_id(given)
 
     calls = [
         {
@@ -142,18 +173,6 @@ def _as_dict(message: Message, traits: Traits) -> dict[str, Any]:
         "tool_call_id": call_id(message.tool_call_id) if message.role == "tool" else None,
     }
     present = {key: value for key, value in optional.items() if value}
+    if traits.needs_reasoning and message.role == "assistant":
+        present["reasoning_content"] = message.reasoning
     return {"role": message.role, "content": message.content, **present}
-
-
-def _paragraphs(texts: list[str]) -> str:
-    return "\n\n".join(text for text in texts if text)
-
-
-def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
-    """The system text that offers tools to a model whose template does not."""
-    listing = "\n".join(dump(tool.definition) for tool in tools)
-    example = tool_format.write(ToolCall("", "tool_name", {"argument_name": "value"}))
-    return (
-        f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call one, reply in exactly this form:\n{example}"
-    )

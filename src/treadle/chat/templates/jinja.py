@@ -1,28 +1,30 @@
-"""Finding a chat template and running it in a sandbox, in the dialect of transformers."""
+"""Finding a model's chat templates, and calling one as transformers does."""
 
-import json
 import re
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from treadle.args.user_files import user_path
+from treadle.chat.templates.sandbox import compile_template, run_template
 from treadle.errors import ConfigError, ModelError
 from treadle.text.tokenizer import Tokenizer
+
+_NAMES = ("default", "tool_use")
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
-        self._template = _environment().from_string(source, globals=special_tokens)
+        self._template = compile_template(source, special_tokens)
         self._wants_parts = False
-        # Some templates of multimodal models print content only if it is a list of parts.
-        self._wants_parts = not self._prints("probe") and self._prints(_as_parts("probe"))
+        self._no_tools: list[Any] | None = None
+        if not self._prints("probe"):
+            # Some templates of multimodal models print content only if it is a list of parts.
+            self._wants_parts = self._prints(_as_parts("probe"))
+            # One that is made for tools loops over them even if there are none.
+            self._no_tools = None if self._wants_parts else []
 
     def render(
         self,
@@ -36,16 +38,11 @@ class ChatTemplate:
         if self._wants_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         given = {
-            "messages": messages,
-            "tools": tools,
+            "messages": [_Turn(turn) for turn in messages],
+            "tools": tools or self._no_tools,
             "add_generation_prompt": add_generation_prompt,
         }
-        try:
-            return self._template.render({"documents": None} | (variables or {}) | given)
-        except TemplateError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateError(f"{type(error).__name__}: {error}") from error
+        return run_template(self._template, {"documents": None} | (variables or {}) | given)
 
     def _prints(self, content: object) -> bool:
         try:
@@ -54,17 +51,26 @@ class ChatTemplate:
             return False
 
 
+class _Turn(dict[str, Any]):
+    """Equal only to itself. Templates find the last user turn by `==`, to put the tools there."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
 def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, ChatTemplate]:
     """The templates by name: "default", and for some models "tool_use". Empty if there is none."""
     folder, tokens = tokenizer.folder, tokenizer.special_tokens
-    file = user_path(override) if override else folder / "chat_template.jinja"
     failure = ConfigError if override else ModelError
     origin = f"--chat-template {override}" if override else f"the chat template in {folder}"
     try:
-        if override or file.is_file():
-            sources = {"default": file.read_text(encoding="utf-8-sig")}
-        else:
-            sources = _configured_sources(tokenizer.config.get("chat_template"))
+        files = {"default": user_path(override)} if override else _template_files(folder)
+        sources = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
+        if "default" not in sources:
+            sources = _configured_sources(tokenizer.config.get("chat_template")) | sources
         if override and not sources["default"].strip():
             raise ValueError("the file is empty")
         if override and re.match(r'\s*\{\s*"', sources["default"]):  # Jinja would print it whole
@@ -76,59 +82,19 @@ def load_templates(tokenizer: Tokenizer, override: str | None) -> dict[str, Chat
         raise failure(f"cannot read {origin}: {error}") from None
 
 
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+def _template_files(folder: Path) -> dict[str, Path]:
+    named = [(name, folder / "additional_chat_templates" / f"{name}.jinja") for name in _NAMES]
+    files = [("default", folder / "chat_template.jinja"), *named]
+    return {name: file for name, file in files if file.is_file()}
 
 
 def _configured_sources(entry: Any) -> dict[str, str]:
-    if not isinstance(entry, list):
+    if isinstance(entry, list):
+        entry = {item["name"]: item["template"] for item in entry}
+    if not isinstance(entry, dict):
         return {"default": entry}
-    wanted = ("default", "tool_use")
-    return {item["name"]: item["template"] for item in entry if item["name"] in wanted}
+    return {name: entry[name] for name in _NAMES if name in entry}
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks what a model is trained on. Here it only prints its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-class _PublicNamespace(Namespace):
-    """Jinja's own would let a template define the private attributes that Python code trusts."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise TemplateError(f"a namespace may not have the attribute {name!r}")
-        super().__setitem__(name, value)
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML and sorts keys
-    environment.globals.update(
-        raise_exception=_refuse,
-        strftime_now=lambda pattern: datetime.now().strftime(pattern),
-        namespace=_PublicNamespace,
-    )
-    return environment
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    layout = {key: options[key] for key in ("indent", "separators", "sort_keys") if key in options}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]

@@ -1,19 +1,23 @@
 """The one road from a conversation to token ids, and to the syntax that its reply will have."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from treadle.args.server_args import ServerArgs
-from treadle.chat.conversation import Chat
-from treadle.chat.parsers.reply import ReplySyntax
+from treadle.chat.conversation import Chat, Message
+from treadle.chat.parsers.reply import REASONING_TAGS, ReasoningTags, ReplySyntax
+from treadle.chat.templates.effort import nearest_efforts
 from treadle.chat.templates.fitting import fit_messages
 from treadle.chat.templates.jinja import ChatTemplate, load_templates
 from treadle.chat.templates.markers import MarkerGuard
-from treadle.chat.templates.traits import Traits, probe
+from treadle.chat.templates.sandbox import TooSlowError
+from treadle.chat.templates.splicing import Splicer
+from treadle.chat.templates.traits import Dialect, Traits, probe
 from treadle.errors import RequestError
 from treadle.text.tokenizer import Tokenizer
 
@@ -21,8 +25,15 @@ from treadle.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    syntax: ReplySyntax  # of the reply
+    syntax: ReplySyntax  # of the reply, as far as the template tells: what a grammar allows
+    parsed_syntax: ReplySyntax  # and with the `<think>` block that a model may write unasked
     guarded_text: str  # `text`, with placeholders for the markers that messages quote
+
+
+class _Probed(NamedTuple):
+    template: ChatTemplate
+    dialect: Dialect
+    efforts: dict[str, str]
 
 
 class TemplateManager:
@@ -31,19 +42,26 @@ class TemplateManager:
     def __init__(self, tokenizer: Tokenizer, server_args: ServerArgs) -> None:
         self._server_args = server_args
         self._guard = MarkerGuard(tokenizer.backend)
+        parsers = server_args.tool_call_parser, server_args.reasoning_parser
         self._templates = {
-            name: (
-                template,
-                probe(template, server_args.tool_call_parser, server_args.reasoning_parser),
-            )
+            name: _Probed(template, probe(template, *parsers), nearest_efforts(template))
             for name, template in load_templates(tokenizer, server_args.chat_template).items()
         }
 
     def render(self, chat: Chat) -> Prompt:
-        if chat.template_hints:
-            with suppress(RequestError):
-                return self._render(chat, chat.template_hints | chat.template_kwargs)
-        return self._render(chat, chat.template_kwargs)
+        probed = self._choose(chat)
+        try:
+            guarded = self._render_somehow(chat, probed)
+        except TemplateError as error:
+            reason = self._guard.reveal(str(error))[:500]
+            message = f"the model's chat template refuses these messages: {reason}"
+            raise RequestError(message, param="messages") from None
+        text, tags = self._guard.reveal(guarded), probed.dialect.reasoning_tags
+        calls = self._call_syntax(chat, probed.dialect)
+        syntax = _with_reasoning(calls, tags, chat, text)
+        if not tags and self._server_args.reasoning_parser == "auto":
+            tags = REASONING_TAGS["qwen3"]
+        return Prompt(text, syntax, _with_reasoning(calls, tags, chat, text), guarded)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self._guard.encode(prompt.guarded_text)
@@ -52,65 +70,105 @@ class TemplateManager:
         """Whether the detokenizer leaves it out unless it is asked not to."""
         return self._guard.is_marker(marker)
 
-    def _render(self, chat: Chat, variables: dict[str, Any]) -> Prompt:
-        template, traits = self._choose(chat)
-        messages = fit_messages(chat.messages, chat.offered_tools, traits)
-        tools = [{"type": "function", "function": tool.definition} for tool in chat.offered_tools]
-        given: list[Any] = [messages, tools if tools and traits.lists_tools else None, variables]
-        if not self._server_args.parse_chat_markers:
-            given = self._guard.hide(given)
-        try:
-            guarded = _run(template, chat.continue_final_message, *given)
-        except TemplateError as error:
-            reason = self._guard.reveal(str(error))[:500]
-            message = f"the model's chat template refuses these messages: {reason}"
-            raise RequestError(message, param="messages") from None
-        text = self._guard.reveal(guarded)
-        return Prompt(text, self._reply_syntax(chat, traits, text), guarded)
-
-    def _choose(self, chat: Chat) -> tuple[ChatTemplate, Traits]:
-        found = self._templates.get("tool_use") if chat.offered_tools else None
-        if found := found or self._templates.get("default"):
-            return found
+    def _choose(self, chat: Chat) -> _Probed:
+        order = ("tool_use", "default") if chat.offered_tools else ("default", "tool_use")
+        for name in order:
+            if name in self._templates:
+                return self._templates[name]
         raise RequestError(
             "this model has no chat template: use /v1/completions, "
             "or start the server with --chat-template FILE",
             param="messages",
         )
 
-    def _reply_syntax(self, chat: Chat, traits: Traits, prompt: str) -> ReplySyntax:
-        syntax = ReplySyntax()
-        if chat.callable_tools and self._server_args.tool_call_parser != "none":
-            syntax = ReplySyntax(
-                tool_format=traits.tool_format,
-                tools=chat.callable_tools,
-                max_calls=None if chat.parallel_tool_calls else 1,
-            )
-        if tags := traits.reasoning_tags:
-            # Only the reply's own turn counts: earlier ones may quote the tags.
-            begun = chat.messages[-1].content.strip() if chat.continue_final_message else ""
-            ending = prompt.rstrip()
-            is_open = ending.endswith(tags.open + tags.label)
-            is_open = is_open or tags.open in begun.rpartition(tags.close)[2]
-            if is_open or not (begun or ending.endswith(tags.close)):
-                syntax = replace(syntax, reasoning=tags, starts_in_reasoning=is_open)
+    def _render_somehow(self, chat: Chat, probed: _Probed) -> str:
+        """A client cannot repair its history, so a template that refuses gets a plainer one."""
+        errors = []
+        shapes, variables = _shapes(chat, probed.dialect), _variables(chat, probed.efforts)
+        for (shape, traits), given in product(shapes, variables):
+            try:
+                return self._render_shape(shape, probed, traits, given)
+            except TooSlowError:
+                raise
+            except TemplateError as error:
+                errors.append(str(error))
+        raise TemplateError(errors[len(variables) - 1])  # as the client sent it, with no hints
+
+    def _render_shape(
+        self, chat: Chat, probed: _Probed, traits: Traits, variables: dict[str, Any]
+    ) -> str:
+        template, dialect, _ = probed
+        continues, stop = chat.continue_final_message, f"q{secrets.token_hex(12)}"
+        if continues:  # The prompt is cut here. The space shows whether the text was trimmed.
+            last = replace(chat.messages[-1], content=f"{chat.messages[-1].content}{stop} ")
+            chat = replace(chat, messages=[*chat.messages[:-1], last])
+        turns = fit_messages(chat, dialect.tool_format, traits)
+        listed = chat.offered_tools if traits.lists_tools else []
+        tools = [{"type": "function", "function": tool.definition} for tool in listed]
+        if not self._server_args.parse_chat_markers:
+            turns, tools, variables = self._guard.hide([turns, tools, variables])
+        splicer = Splicer()
+        if not traits.any_parameter_name:
+            tools = [splicer.with_held_names(tool) for tool in tools]
+        for turn in turns:
+            if turn["role"] == "assistant" and dialect.reasoning_tags:
+                splicer.hold_quoted_tags(turn, dialect.reasoning_tags)
+            if traits.text_beside_calls == "spliced":
+                splicer.hold_text_beside_calls(turn, dialect.tool_format)
+        text = splicer.restore(
+            template.render(turns, tools, add_generation_prompt=not continues, variables=variables)
+        )
+        if not continues:
+            return text
+        head, found, tail = text.rpartition(stop)
+        if not found:
+            raise TemplateError("it does not print the last message, so that cannot be continued")
+        return head if tail.startswith(" ") else head.rstrip()
+
+    def _call_syntax(self, chat: Chat, dialect: Dialect) -> ReplySyntax:
+        tools = chat.callable_tools
+        if not tools or self._server_args.tool_call_parser == "none":
+            return ReplySyntax()
+        max_calls = None if chat.parallel_tool_calls else 1
+        return ReplySyntax(tool_format=dialect.tool_format, tools=tools, max_calls=max_calls)
+
+
+def _shapes(chat: Chat, dialect: Dialect) -> Iterator[tuple[Chat, Traits]]:
+    """The ways to put a chat to a template, each asking less of it than the one before."""
+    if chat.offered_tools and dialect.with_tools.lists_tools:
+        yield chat, dialect.with_tools
+        if any("description" not in tool.definition for tool in chat.tools):
+            tools = [
+                replace(tool, definition=tool.definition | {"description": tool.description})
+                for tool in chat.tools
+            ]
+            yield replace(chat, tools=tools), dialect.with_tools
+    yield chat, dialect.without_tools
+    plainest = Traits(needs_reasoning=dialect.without_tools.needs_reasoning)
+    yield chat, plainest
+    # A user's turn may be empty, or look like a result, and so not count as one.
+    opened = replace(chat, messages=[Message("user", "[The conversation begins.]"), *chat.messages])
+    yield opened, plainest
+
+
+def _variables(chat: Chat, efforts: dict[str, str]) -> list[dict[str, Any]]:
+    """With the API's hints, and then without them."""
+    hints = dict(chat.template_hints)
+    if effort := efforts.get(str(hints.get("reasoning_effort", "")).lower()):
+        hints["reasoning_effort"] = effort
+    return [hints | chat.template_kwargs, chat.template_kwargs] if hints else [chat.template_kwargs]
+
+
+def _with_reasoning(
+    syntax: ReplySyntax, tags: ReasoningTags | None, chat: Chat, prompt: str
+) -> ReplySyntax:
+    if not tags:
         return syntax
-
-
-def _run(
-    template: ChatTemplate,
-    continues: bool,
-    messages: list[dict[str, Any]],
-    tools: list[dict[str, Any]] | None,
-    variables: dict[str, Any],
-) -> str:
-    if not continues:
-        return template.render(messages, tools, variables=variables)
-    # Cut the prompt where the last message's text ends. The space shows whether it was trimmed.
-    stop = f"q{secrets.token_hex(12)}"
-    messages[-1]["content"] += f"{stop} "
-    text = template.render(messages, tools, add_generation_prompt=False, variables=variables)
-    head, found, tail = text.rpartition(stop)
-    if not found:
-        raise TemplateError("it does not print the last message, so that cannot be continued")
-    return head if tail.startswith(" ") else head.rstrip()
+    # Only the reply's own turn counts: earlier ones may quote the tags.
+    begun = chat.messages[-1].content.strip() if chat.continue_final_message else ""
+    ending = prompt.rstrip()
+    is_open = ending.endswith(tags.open + tags.label)
+    is_open = is_open or tags.open in begun.rpartition(tags.close)[2]
+    if is_open or not (begun or ending.endswith(tags.close)):
+        return replace(syntax, reasoning=tags, starts_in_reasoning=is_open)
+    return syntax

@@ -1,7 +1,7 @@
 """What a chat template can express, found by rendering small conversations with it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jinja2 import TemplateError
 
@@ -10,6 +10,7 @@ from treadle.chat.formats import tool_formats
 from treadle.chat.parsers.reply import REASONING_TAGS, ReasoningTags, ReplyParser, ReplySyntax
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.jinja import ChatTemplate
+from treadle.chat.templates.splicing import SCHEMA_WORDS
 
 _Turn = dict[str, Any]
 _PARAMETERS = {
@@ -21,60 +22,150 @@ _TOOL = Tool({"name": "probe_tool", "description": "probe-purpose", "parameters"
 _TOOLS = [{"type": "function", "function": _TOOL.definition}]
 _SYSTEM, _LATE_SYSTEM = ({"role": "system", "content": f"probe-system-{i}"} for i in range(2))
 _USER, _NEXT_USER = ({"role": "user", "content": f"probe-user-{i}"} for i in range(2))
-_ASSISTANT = {"role": "assistant", "content": "probe-assistant"}
+_REPLY, _NEXT_REPLY = ({"role": "assistant", "content": f"probe-reply-{i}"} for i in range(2))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """What a template prints faithfully. The defaults ask the least of it."""
+
+    system: bool = False
+    system_in_last_turn: bool = False  # and only if that turn is the user's
+    late_system: bool = False
+    no_user: bool = False
+    reply_first: bool = False
+    user_after_user: bool = False
+    reply_after_reply: bool = False
+    empty_reply: bool = False
+    needs_reasoning: bool = False  # every reply must have the key
+    lists_tools: bool = False  # and asks for calls in a format that we read
+    any_parameter_name: bool = False  # even one like `description`
+    shows_calls: bool = False  # and their results
+    parallel_calls: bool = False
+    text_beside_calls: Literal["printed", "spliced", "own turn"] = "printed"
+    any_call_id: bool = False  # Mistral's early templates insist on nine characters
+    user_after_result: bool = False
+    user_ends_loop: bool = False  # it changes how the calls before it are printed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
     tool_format: ToolFormat
     reasoning_tags: ReasoningTags | None
-    system: bool
-    late_system: bool
-    user_after_user: bool
-    empty_reply: bool
-    lists_tools: bool  # and asks for calls in `tool_format`
-    shows_calls: bool  # and their results
-    parallel_calls: bool
-    text_beside_calls: bool
-    any_call_id: bool  # Mistral's early templates insist on nine characters
-    user_after_result: bool
+    # Many templates take another path when they are given tools.
+    with_tools: Traits
+    without_tools: Traits
 
 
-def probe(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) -> Traits:
-    def shows(*turns: _Turn, tools: list[_Turn] | None = None) -> bool:
-        """Whether every turn's text is printed, and in order."""
-        text = _render(template, list(turns), tools)
-        places = [text.find(turn["content"]) for turn in turns if turn["content"]]
-        return -1 not in places and places == sorted(places)
-
-    one_call = [_USER, _calling("probecal1"), _result("probecal1")]
-    two_calls = [
-        _USER,
-        _calling("probecal1", "probecal2"),
-        *map(_result, ["probecal1", "probecal2"]),
-    ]
-    spoken_call = [_USER, _calling("probecal1") | _ASSISTANT, _result("probecal1")]
-    long_id = [_USER, _calling("call_0123456789"), _result("call_0123456789")]
-    offer, history = _render(template, [_USER], _TOOLS), _render(template, one_call, _TOOLS)
+def probe(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) -> Dialect:
+    offer = render_probe(template, [_USER], _TOOLS)
+    history = render_probe(template, [_USER, *_loop("probecal1")], _TOOLS)
     formats = tool_formats(template.source)
     own_format = formats.get(tool_call_parser) or _detect_format(formats, offer, history)
+    tool_format = own_format or formats["hermes"]
     # A template whose calls we cannot read is treated like one that knows no tools.
     uses_tools = own_format is not None or tool_call_parser == "none"
-    return Traits(
-        tool_format=own_format or formats["hermes"],
+    plain = _Prober(template, None).traits(tool_format if uses_tools else None)
+    lists_tools = uses_tools and "probe-purpose" in offer
+    return Dialect(
+        tool_format=tool_format,
         reasoning_tags=_reasoning_tags(template.source, reasoning_parser),
-        system=_SYSTEM["content"] in _render(template, [_SYSTEM, _USER]),
-        late_system=shows(_SYSTEM, _USER, _ASSISTANT, _LATE_SYSTEM, _NEXT_USER)
-        and shows(_SYSTEM, _USER, _LATE_SYSTEM),
-        user_after_user=shows(_USER, _NEXT_USER),
-        empty_reply=shows(_USER, _ASSISTANT | {"content": ""}, _NEXT_USER),
-        lists_tools=uses_tools and "probe-purpose" in offer,
-        shows_calls=uses_tools and "probe-value" in history and shows(*one_call, tools=_TOOLS),
-        parallel_calls=_render(template, two_calls, _TOOLS).count("probe-value") == 2,
-        text_beside_calls=shows(*spoken_call, tools=_TOOLS),
-        any_call_id=shows(*long_id, tools=_TOOLS),
-        user_after_result=shows(*one_call, _NEXT_USER, tools=_TOOLS),
+        with_tools=_Prober(template, _TOOLS).traits(tool_format) if lists_tools else plain,
+        without_tools=plain,
     )
+
+
+def render_probe(
+    template: ChatTemplate, turns: list[_Turn], tools: list[_Turn] | None = None, **options: Any
+) -> str:
+    """Empty if the template refuses."""
+    try:
+        return template.render(turns, tools, **options)
+    except TemplateError:
+        return ""
+
+
+class _Prober:
+    def __init__(self, template: ChatTemplate, tools: list[_Turn] | None) -> None:
+        self._template, self._tools = template, tools
+        self._reply_keys: _Turn = {}
+        if not self._shows(_USER, _REPLY, _NEXT_USER):
+            self._reply_keys = {"reasoning_content": ""}
+
+    def traits(self, tool_format: ToolFormat | None) -> Traits:
+        """With no `tool_format`, calls will be written as text."""
+        shows, loop = self._shows, _loop("probecal1")
+        reply_after_reply = self._opens_each_reply()
+        placing = tool_format and self._text_beside_calls(tool_format, reply_after_reply)
+        shows_calls = bool(placing) and shows(_USER, *loop)
+        work = loop if shows_calls else [_REPLY]
+        system = _SYSTEM["content"] in self._render(_SYSTEM, _USER)
+        first, later = [_SYSTEM] if system else [], self._render(_SYSTEM, _USER, *work)
+        return Traits(
+            system=system,
+            system_in_last_turn=bool(later) and _SYSTEM["content"] not in later,
+            late_system=shows(_SYSTEM, _USER, _REPLY, _LATE_SYSTEM, _NEXT_USER)
+            and shows(_USER, _LATE_SYSTEM, _REPLY, _NEXT_USER)
+            and shows(_SYSTEM, _USER, *work, _LATE_SYSTEM)
+            and self._extends([_USER, *work], _LATE_SYSTEM),
+            no_user=shows(_SYSTEM) and shows(_SYSTEM, *work),
+            reply_first=shows(*first, _REPLY, _USER) and shows(*work, _USER),
+            user_after_user=shows(_USER, _NEXT_USER),
+            reply_after_reply=reply_after_reply,
+            empty_reply=shows(_USER, _REPLY | {"content": ""}, _NEXT_USER),
+            needs_reasoning=bool(self._reply_keys),
+            lists_tools=bool(self._tools),
+            any_parameter_name=self._lists_any_parameter(),
+            shows_calls=shows_calls,
+            parallel_calls=shows(_USER, *_loop("probecal1", "probecal2")),
+            text_beside_calls=placing or "printed",
+            any_call_id=shows(_USER, *_loop("call_0123456789")),
+            user_after_result=shows(_USER, *loop, _NEXT_USER),
+            user_ends_loop=not self._extends([_USER, *loop], _NEXT_USER),
+        )
+
+    def _text_beside_calls(
+        self, tool_format: ToolFormat, reply_after_reply: bool
+    ) -> Literal["printed", "spliced", "own turn"] | None:
+        call, result = _loop("probecal1")
+        if self._shows(_USER, call | _REPLY, result):
+            return "printed"
+        turn = self._render(_USER, call, result).partition(_USER["content"])[2]
+        if tool_format.opener in turn.partition("probe-value")[0]:
+            return "spliced"
+        return "own turn" if reply_after_reply else None
+
+    def _lists_any_parameter(self) -> bool:
+        named = {word: {"type": "string", "description": "probe-named"} for word in SCHEMA_WORDS}
+        function = _TOOL.definition | {"parameters": {"type": "object", "properties": named}}
+        text = render_probe(self._template, [_USER], [{"type": "function", "function": function}])
+        return text.count("probe-named") >= len(named)
+
+    def _opens_each_reply(self) -> bool:
+        """Whether a second reply gets the header that the first has."""
+        turns = _USER, _REPLY, _NEXT_REPLY, _NEXT_USER
+        first, _, rest = self._render(*turns).partition(_REPLY["content"])
+        second = rest.partition(_NEXT_REPLY["content"])[0]
+        return self._shows(*turns) and first.rstrip()[-4:] == second.rstrip()[-4:]
+
+    def _extends(self, turns: list[_Turn], added: _Turn) -> bool:
+        """Whether the added turn leaves the prompt as it was, up to the last text."""
+        before, _, _ = self._render(*turns).rpartition(turns[-1]["content"])
+        return self._render(*turns, added).startswith(before)
+
+    def _shows(self, *turns: _Turn) -> bool:
+        """Whether every text and every call is printed, and in order."""
+        text, place = self._render(*turns), 0
+        for turn in turns:
+            calls = turn.get("tool_calls", ())
+            for wanted in filter(None, [turn["content"], *["probe-value"] * len(calls)]):
+                if not (place := text.find(wanted, place) + 1):
+                    return False
+        return True
+
+    def _render(self, *turns: _Turn) -> str:
+        given = [self._reply_keys | turn if turn["role"] == "assistant" else turn for turn in turns]
+        return render_probe(self._template, given, self._tools)
 
 
 def _detect_format(formats: dict[str, ToolFormat], offer: str, history: str) -> ToolFormat | None:
@@ -102,18 +193,10 @@ def _reasoning_tags(source: str, reasoning_parser: str) -> ReasoningTags | None:
     return next((tags for tags in known if tags.open in source or tags.close in source), None)
 
 
-def _render(template: ChatTemplate, turns: list[_Turn], tools: list[_Turn] | None = None) -> str:
-    try:
-        return template.render(turns, tools)
-    except TemplateError:
-        return ""
-
-
-def _calling(*call_ids: str) -> _Turn:
+def _loop(*call_ids: str) -> list[_Turn]:
+    """A turn with these calls, and their results."""
     function = {"name": _TOOL.name, "arguments": {"probe_key": "probe-value"}}
     calls = [{"id": call_id, "type": "function", "function": function} for call_id in call_ids]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _result(call_id: str) -> _Turn:
-    return {"role": "tool", "content": "probe-result", "tool_call_id": call_id}
+    turn = {"role": "assistant", "content": "", "reasoning_content": "probe-thought"}
+    results = [{"role": "tool", "content": "probe-result", "tool_call_id": it} for it in call_ids]
+    return [turn | {"tool_calls": calls}, *results]

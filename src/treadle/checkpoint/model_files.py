@@ -11,6 +11,7 @@ from treadle.errors import ConfigError, ModelError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
@@ -18,6 +19,7 @@ METADATA_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     WEIGHT_INDEX,
 )
 _REPO_AND_QUANT = re.compile(rf"({hub.REPO_ID}):(.+)")
@@ -112,5 +114,5 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     unknown = {name for name in set(METADATA_FILES) - present if not hub.is_absent(snapshot, name)}
     # Another program may have cached a whole model without noting which files it lacks.
     if present & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}:
-        unknown -= {"special_tokens_map.json", "chat_template.jinja", WEIGHT_INDEX}
+        unknown -= {"special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE, WEIGHT_INDEX}
     return snapshot if present and not unknown else None

@@ -147,7 +147,11 @@ async def start_chat(
     )
     request.input_ids, request.rendered_text = ids, prompt.text
     request.is_chat = not (chat.continue_final_message and chat.messages[-1].content)
-    syntax = replace(syntax, calls_in_reasoning=not (must_call or has_answer))
+    syntax = replace(
+        prompt.parsed_syntax,
+        calls_in_reasoning=not (must_call or has_answer),
+        is_exact=must_call or params.get("json_schema") is not None,
+    )
     if not chat.separate_reasoning:
         syntax = replace(syntax, reasoning=None)
     if any(map(templates.is_control_token, syntax.markers)):
@@ -181,6 +185,6 @@ async def encode_chat(
 def _is_small(chat: Chat) -> bool:
     if chat.tools or chat.template_kwargs or len(chat.messages) > 16:
         return False
-    if any(message.tool_calls or message.reasoning or message.name for message in chat.messages):
+    if any(m.tool_calls or m.reasoning or m.name or m.loaded_tools for m in chat.messages):
         return False
     return sum(len(message.content) for message in chat.messages) <= INLINE_CHARS

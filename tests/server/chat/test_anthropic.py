@@ -63,7 +63,7 @@ def test_a_cut_or_broken_call_still_has_an_object_for_its_input(scripted_server,
     assert (blocks(message), message.stop_reason) == ([("tool_use", {"days": 2})], "max_tokens")
     script = say('<tool_call>{"name": "get_weather", "arguments": {city: Oslo}}')
     assert blocks(ask(scripted_server, tools=ANTHROPIC_TOOLS, extra_body=script)) == [
-        ("tool_use", {})
+        ("tool_use", {"city": "Oslo"})
     ]
 
 

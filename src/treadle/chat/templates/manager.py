@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from treadle.args.server_args import ServerArgs
 from treadle.chat.conversation import Chat, Message
-from treadle.chat.parsers.reply import REASONING_TAGS, ReasoningTags, ReplySyntax
+from treadle.chat.parsers.reply import ASSUMED_TAGS, ReasoningTags, ReplySyntax
 from treadle.chat.templates.effort import nearest_efforts
 from treadle.chat.templates.fitting import fit_messages
 from treadle.chat.templates.jinja import ChatTemplate, load_templates
@@ -60,8 +60,9 @@ class TemplateManager:
         calls = self._call_syntax(chat, probed.dialect)
         syntax = _with_reasoning(calls, tags, chat, text)
         if not tags and self._server_args.reasoning_parser == "auto":
-            tags = REASONING_TAGS["qwen3"]
-        return Prompt(text, syntax, _with_reasoning(calls, tags, chat, text), guarded)
+            tags = ASSUMED_TAGS
+        parsed_syntax = replace(_with_reasoning(calls, tags, chat, text), reasoning=tags)
+        return Prompt(text, syntax, parsed_syntax, guarded)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self._guard.encode(prompt.guarded_text)

@@ -34,6 +34,7 @@ class GenerateInput:
     # A Lark grammar for the whole reply, in which `@answer` is the grammar of `sampling_params`.
     grammar_frame: str | None = None
     rid: Name | None = None
+    user: str | None = None  # the client's word for its end user
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: LogprobStart = -1

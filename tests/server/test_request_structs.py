@@ -12,12 +12,12 @@ from starlette.testclient import TestClient
 
 from treadle.errors import RequestError
 from treadle.frontend.fields import Body, fields_of, parse
+from treadle.frontend.openai_completion import CompletionRequest
 from treadle.frontend.openai_request import ChatCompletionRequest
 from treadle.frontend.sampling_params import SamplingParams, SharedSampling
 from treadle.server import app as real_app
 from treadle.server import http, openapi
 from treadle.server.anthropic.request import MessagesRequest
-from treadle.server.openai.completions import CompletionRequest
 from treadle.server.openai.responses_request import ResponsesRequest
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}

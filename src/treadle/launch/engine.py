@@ -1,17 +1,22 @@
 """`Engine`: the whole engine behind Python methods, with no port."""
 
+import asyncio
 import os
 import warnings
 import weakref
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from treadle.args.flags import flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
 from treadle.frontend import operations, scoring
-from treadle.frontend.fields import fields_of, parse, read, token_ids
+from treadle.frontend.fields import field_error, fields_of, parse, read, token_ids
+from treadle.frontend.openai_chat import start_chat_completion
+from treadle.frontend.openai_completion import CompletionRequest, start_completion
+from treadle.frontend.openai_reply import Json, OpenAIReply
+from treadle.frontend.openai_request import ChatCompletionRequest
 from treadle.frontend.results import GenerateCall, GenerateRequest, Result
 from treadle.frontend.shapes import TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -22,6 +27,7 @@ from treadle.launch.launcher import launch_subprocesses
 from treadle.launch.supervisor import Supervisor
 from treadle.messages import Continue, ControlReply, FlushCache, PauseMode
 
+_CHAT = "/v1/chat/completions"
 _REFUSED = (
     *("tokenizer_worker_num", "grpc_mode", "enable_metrics"),
     *("api_key", "admin_api_key", "allowed_origins"),
@@ -92,6 +98,29 @@ class Engine:
         """Like `generate`. With `stream=True`, await it and then iterate with `async for`."""
         call = _generate_call(prompt, sampling_params, input_ids, fields)
         return await self._thread.async_call(self._generate(call))
+
+    def chat(self, messages: list[Any], **fields: Any) -> Any:
+        """`/v1/chat/completions`, whose other fields are keywords here.
+
+        Returns a dict, or a list for a list of conversations, or with `stream=True` an iterator.
+        """
+        return self._thread.call(self._chat(messages, fields))
+
+    async def async_chat(self, messages: list[Any], **fields: Any) -> Any:
+        """Like `chat`. With `stream=True`, await it and then iterate with `async for`."""
+        return await self._thread.async_call(self._chat(messages, fields))
+
+    def request(self, url: str, body: dict[str, Any], ignored: list[str] | None = None) -> Any:
+        """Answer a body of `/v1/chat/completions` or `/v1/completions` as a server does.
+
+        The names of the fields that it does not know are added to `ignored`.
+        """
+        return self._thread.call(self._request(url, body, ignored))
+
+    async def async_request(
+        self, url: str, body: dict[str, Any], ignored: list[str] | None = None
+    ) -> Any:
+        return await self._thread.async_call(self._request(url, body, ignored))
 
     def score(
         self,
@@ -183,6 +212,37 @@ class Engine:
             return await call.run(manager)
         generation = await call.submit(manager)
         return Stream(self._thread, Source(call.results(manager, generation), generation), self)
+
+    async def _chat(self, messages: list[Any], fields: dict[str, Any]) -> Any:
+        for name in fields.keys() - fields_of(ChatCompletionRequest).shapes.keys():
+            raise TypeError(f"chat() got an unexpected keyword argument {name!r}")
+        if not (isinstance(messages, list) and messages and isinstance(messages[0], list)):
+            return await self._request(_CHAT, fields | {"messages": messages})
+        if fields.get("stream"):
+            raise field_error("stream", "takes one conversation, not a list of them")
+        calls = [self._request(_CHAT, fields | {"messages": it}) for it in messages]
+        tasks = list(map(asyncio.create_task, calls))
+        try:
+            return await asyncio.gather(*tasks)
+        finally:  # if one is refused, the others must not run on
+            for task in tasks:
+                task.cancel()
+
+    async def _request(
+        self, url: str, values: dict[str, Any], ignored: list[str] | None = None
+    ) -> Json | Stream[Json]:
+        manager, values = self.tokenizer_manager, read(dict, values, "body")
+        reply: OpenAIReply
+        if read(Literal["/v1/chat/completions", "/v1/completions"], url, "url") == _CHAT:
+            chat = parse(ChatCompletionRequest, values, ignored=ignored)
+            reply = await start_chat_completion(manager, self.template_manager, chat, {})
+        else:
+            body = parse(CompletionRequest, values, ignored=ignored)
+            reply = await start_completion(manager, body, {})
+        if values.get("stream"):
+            return Stream(self._thread, Source(reply.chunks(), reply.generation), self)
+        await reply.finish()
+        return await asyncio.to_thread(reply.whole) if reply.generation.is_large else reply.whole()
 
     async def _score(self, *values: object) -> list[list[float]]:
         names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from treadle.server.openai import chat, completions, models, responses
+from treadle.server.openai import completions, models, responses
 
 router = APIRouter()
 router.add_api_route("/v1/completions", completions.create_completion, methods=["POST"])
-router.add_api_route("/v1/chat/completions", chat.create_chat_completion, methods=["POST"])
+router.add_api_route("/v1/chat/completions", completions.create_chat_completion, methods=["POST"])
 router.add_api_route("/v1/responses", responses.create_response, methods=["POST"])
 router.add_api_route("/v1/models", models.list_models, methods=["GET"])
 router.add_api_route("/v1/models/{model:path}", models.retrieve_model, methods=["GET"])

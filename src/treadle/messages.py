@@ -19,6 +19,8 @@ class Grammar(Struct, frozen=True):
     """A constraint on the output, in llguidance's serialized form, already validated."""
 
     source: str
+    prefill: str = ""  # the reply's start, which is in the prompt; the grammar goes on after it
+    quoted_token_ids: tuple[int, ...] = ()  # added tokens whose text the grammar has
 
 
 class Sampling(Struct, omit_defaults=True, kw_only=True):

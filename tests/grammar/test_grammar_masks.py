@@ -1,7 +1,9 @@
 """Grammars on checkpoints as they are published, and with many requests."""
 
+import resource
 import shutil
 
+import psutil
 import pytest
 
 from tests.scheduler.rig import request
@@ -74,4 +76,69 @@ def test_a_tokenizer_that_could_not_be_read_is_tried_again(tmp_path):
     grammars.remove("early")
     shutil.copy(fetch_metadata(REAL_MODEL) / "tokenizer.json", tmp_path)
     grammars.add(request("late", [1], sampling={"grammar": Grammar("start: /a+/")}))
+    assert allows(grammars, "late", A)
+
+
+def add(grammars, key, source, **fields):
+    grammars.add(request(key, [1], sampling={"grammar": Grammar(source, **fields)}))
+
+
+def process_of(grammars):
+    return psutil.Process(grammars._stop_process.peek()[2][0].pid)
+
+
+def test_the_first_mask_is_the_one_after_the_prefill():
+    grammars = started("", keys="")
+    add(grammars, "k", 'start: "a" /b+/', prefill="a")
+    assert allows(grammars, "k", B) and not allows(grammars, "k", A)
+
+
+def test_a_cheap_grammar_does_not_queue_behind_the_masks_of_a_slow_one():
+    grammars, slow = started("start: /a+/"), [f"slow {number}" for number in range(256)]
+    for key in slow:
+        add(grammars, key, "start: e\ne: e e | /[a-z ]/", prefill="a" * 100)
+    grammars.advance(dict.fromkeys(slow, A))
+    for _ in range(3):
+        assert not finishes(grammars, "k", A)
+    assert sum(map(grammars.has_state, slow)) < 128
+    grammars._stop_process()
+
+
+def test_a_new_process_goes_on_where_the_last_one_died():
+    grammars = started("start: /a[ac][bc]|ba+/", "xyz")
+    grammars.advance({"x": A, "y": B})
+    assert allows(grammars, "y", A) and allows(grammars, "x", A)
+    process = process_of(grammars)
+    process.suspend()
+    grammars.advance({"x": A})
+    process.kill()
+    assert allows(grammars, "x", B) and not allows(grammars, "x", A)
+    assert not finishes(grammars, "y", A) and allows(grammars, "y", END_OF_TURN)
+    assert not finishes(grammars, "z", A) and not allows(grammars, "z", END_OF_TURN)
+
+
+def test_a_grammar_that_takes_too_much_memory_fails_alone(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import treadle.system\ntreadle.system.available_memory = lambda: 0"
+    )
+    monkeypatch.syspath_prepend(tmp_path)  # so every grammar process has the least share
+    grammars = started('start: "a" /b+/')
+    assert not finishes(grammars, "k", A)
+    add(grammars, "huge", "start: /((a{1000}){1000}){1000}/")
+    with pytest.raises(RequestError, match="out of memory") as failure:
+        grammars.mask("huge")
+    assert failure.value.status == 503
+    assert not finishes(grammars, "k", B) and allows(grammars, "k", END_OF_TURN)
+
+
+def test_without_file_descriptors_a_grammar_is_refused_for_now():
+    grammars, before = started("", keys=""), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
+    try:
+        with pytest.raises(RequestError, match="Too many open files") as failure:
+            add(grammars, "early", "start: /a+/")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert failure.value.status == 503
+    add(grammars, "late", "start: /a+/")
     assert allows(grammars, "late", A)

@@ -56,16 +56,31 @@ def test_others_are_served_for_as_long_as_a_grammar_takes(server):
     assert waiting.result()["text"] == '"yes"'
 
 
-def test_its_death_fails_only_its_requests_and_the_next_grammar_starts_another(server):
-    process = grammar_process(server)
+def test_a_request_goes_on_beside_one_whose_masks_never_come(server):
+    process, params = grammar_process(server), greedy(200, regex="[a-c]{900}")
+    alone = generate(server, params, text="a")["output_ids"]
+    with ThreadPoolExecutor(1) as thread:
+        with paused(server):
+            waiting = thread.submit(generate, server, params, text="a")
+            wait_for_requests(server, 1)
+            process.suspend()
+        try:
+            assert len(generate(server, greedy(20, ignore_eos=True), text="a")["output_ids"]) == 20
+            assert not waiting.done()
+        finally:
+            process.resume()
+    assert waiting.result()["output_ids"] == alone
+
+
+def test_its_death_fails_no_request(server):
+    process, params = grammar_process(server), greedy(regex="[a-c]{3}")
+    alone = generate(server, params, text="a")["text"]
     with ThreadPoolExecutor() as threads, paused(server):
-        body = {"text": "a", "sampling_params": greedy(regex="[a-c]{3}")}
-        constrained = threads.submit(server.post, "/generate", body)
+        constrained = threads.submit(generate, server, params, text="a")
         plain = threads.submit(generate, server, greedy(20, ignore_eos=True), text="a")
         wait_for_requests(server, 2)
         process.kill()
-    assert constrained.result().status_code == 500
-    assert "the grammar process died" in constrained.result().text
+    assert constrained.result()["text"] == alone
     assert len(plain.result()["output_ids"]) == 20
     assert "The grammar process ended with status -9" in server.log()
 

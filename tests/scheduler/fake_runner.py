@@ -66,6 +66,9 @@ class FakeRunner:
         self.bad_grammars = set()
         self.fail_at = {}  # key -> the position whose computation fails
         self.grammar_ends_at = {}  # key -> the length at which its grammar is complete
+        self.slow_grammars = set()  # keys whose masks come late, once they are in `masks_done`
+        self.masks_done = set()
+        self._late = {}
         self.steps = []
         self.in_flight = []  # for each step, how many were unfinished with it
         self.unfinished = []
@@ -91,7 +94,11 @@ class FakeRunner:
             raise RequestError("the grammar is too large")
         return request.key not in self.compiling
 
+    def late_results(self):
+        return {key: self._late.pop(key) for key in self.masks_done & self._late.keys()}
+
     def remove(self, request):
+        self._late.pop(request.key, None)
         assert all(c.request is not request for chunks in self.unfinished for c in chunks)
         self.known.remove(request.key)
 
@@ -138,6 +145,7 @@ class FakeRunner:
     def _run(self, chunk):
         request = chunk.request
         assert request.key in self.known and request.key not in self.compiling
+        assert request.key not in self._late
         if request.key in self._failed:  # the step was planned before the failure was known
             return ChunkResult(error="garbage in, garbage out")
         if chunk.end > len(chunk.token_ids):
@@ -190,3 +198,6 @@ class FakeRunner:
             if tokens[-1] != guess:
                 break
         result.grammar_finished = len(tokens) == self.grammar_ends_at.get(chunk.request.key)
+        if chunk.request.key in self.slow_grammars:
+            self._late[chunk.request.key] = ChunkResult(grammar_finished=result.grammar_finished)
+            result.grammar_finished, result.awaits_grammar = False, True

@@ -1,106 +1,179 @@
-"""The grammar process. It ends when its channel to the scheduler does."""
+"""The grammar process. It ends when its channel to the scheduler does.
+
+Masks that are quick are computed as they are asked for. The others wait for a thread, on which
+grammars take turns, so a slow one delays only its own requests.
+"""
 
 import os
+import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from pathlib import Path
-from threading import Lock
+from queue import PriorityQueue
+from threading import Lock, Thread
 from typing import NoReturn
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
 from treadle.checkpoint.tokenizer_file import AddedToken, end_token_ids, read_tokenizer_file
 from treadle.errors import ModelError
-from treadle.grammar.protocol import Advance, Command, Compile, Release, Reply, Setup, State
+from treadle.grammar.matcher import Matcher, Vocabulary
+from treadle.grammar.protocol import Advance, Command, Compile, Move, Release, Reply, Setup, State
 from treadle.ipc import Channel, channel_to_parent
 from treadle.system import available_memory, limit_growth, prefer_as_oom_victim
 
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
 _LEAST_GROWTH_BYTES = 64 * 2**20  # the threads' stacks count as growth
+_SLOW_SECONDS = 0.01  # masks that take longer have their own thread, as none can be interrupted
 
 
 class _TokenizerFile(msgspec.Struct):
     added_tokens: list[AddedToken] = []
 
 
-class _Matchers:
-    """Requests with one grammar share its compiled form, which each copies at its first token."""
+@dataclass
+class _Grammar:
+    start: Future[Matcher | State]  # or why there is none
+    seconds: float = 0.0  # a moving average of what its masks take
+    turns: dict["_FairQueue", float] = field(default_factory=dict)  # its last in each queue
 
+
+@dataclass
+class _Request:
+    grammar: _Grammar
+    matcher: Matcher | None = None  # copied from the grammar's at its first token
+
+
+class _FairQueue:
+    """A thread whose time is shared equally among grammars, however many requests each has."""
+
+    def __init__(self) -> None:
+        self._jobs: PriorityQueue[tuple[float, int, Callable[[], None]]] = PriorityQueue()
+        self._arrivals = count()
+        self._turn = 0.0
+        Thread(target=self._run, daemon=True).start()
+
+    def put(self, grammar: _Grammar, job: Callable[[], None]) -> None:
+        grammar.turns[self] = max(self._turn, grammar.turns.get(self, 0)) + grammar.seconds
+        self._jobs.put((grammar.turns[self], next(self._arrivals), job))
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._turn, _, job = self._jobs.get()
+                job()
+        except BaseException:
+            _exit_on_failure()
+
+
+class _Matchers:
     def __init__(self, setup: Setup, channel: Channel) -> None:
         self._channel = channel
         self._mask_bytes = 4 * -(-setup.vocab_size // 32)
-        self._threads = ThreadPoolExecutor(_COMPILING_THREADS)
+        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS)
+        self._late, self._slow = _FairQueue(), _FairQueue()
         self._setup, self._loading = setup, Lock()
-        self._tokenizer: LLTokenizer | None = None
-        self._compiled: dict[str, Future[LLMatcher | None]] = {}
-        self._matchers: dict[str, LLMatcher] = {}
+        self._vocabulary: Vocabulary | None = None
+        self._grammars: dict[str, _Grammar] = {}
+        self._requests: dict[str, _Request] = {}
 
     def handle(self, command: Command) -> None:
         match command:
             case Compile():
-                self._compiled[command.name] = self._threads.submit(self._compile, command)
+                start = self._compiling.submit(self._compile, command)
+                self._grammars[command.name] = _Grammar(start)
             case Advance():
-                states = {
-                    key: self._advance(key, name, token) for key, name, token in command.moves
-                }
-                self._send(states)
-                if going_on := [key for key, state in states.items() if state.awaits_mask]:
-                    self._send({key: self._with_mask(self._matchers[key]) for key in going_on})
+                self._advance(command)
             case Release():
-                self._matchers.pop(command.name, None)
-                if compiled := self._compiled.pop(command.name, None):
-                    compiled.cancel()
+                self._requests.pop(command.name, None)
+                if grammar := self._grammars.pop(command.name, None):
+                    grammar.start.cancel()
 
-    def _compile(self, command: Compile) -> LLMatcher | None:
-        matcher, limits = None, LLParserLimits(verbose_errors=False)
+    def _compile(self, command: Compile) -> Matcher | State:
+        start: Matcher | State
         try:
             with self._loading:
-                if not self._tokenizer:
-                    self._tokenizer = _load_tokenizer(self._setup)
+                if not self._vocabulary:
+                    self._vocabulary = _load_vocabulary(self._setup)
                     limit_growth(max(available_memory() // 2, _LEAST_GROWTH_BYTES))
-            matcher = LLMatcher(self._tokenizer, command.source, log_level=0, limits=limits)
-            state = self._with_mask(matcher)
+            start = Matcher(self._vocabulary, command.grammar)
+            start.consume_text(command.grammar.prefill)
+            state = self._with_mask(start)
         except (ModelError, ValueError) as error:
-            state = State(error=f"grammars cannot use this model's tokenizer: {error}", status=500)
+            message = f"grammars cannot use this model's tokenizer: {error}"
+            start = state = State(error=message, status=500)
         except BaseException:  # a Rust panic is no Exception, and nobody else would see it
             _exit_on_failure()
-        self._send({command.name: state})
-        return matcher
+        self._send(Reply({command.name: state}))
+        return start
 
-    def _advance(self, key: str, name: str, token_id: int) -> State:
-        if key not in self._matchers:
-            start = self._compiled[name].result()
-            assert start, "a grammar that failed has no tokens"
-            self._matchers[key] = start.deep_copy()
-        matcher = self._matchers[key]
-        matcher.consume_token(token_id)
-        return State(is_finished=matcher.is_stopped(), error=_error_of(matcher))
+    def _advance(self, command: Advance) -> None:
+        deadline, states, deferred = time.monotonic() + command.seconds, {}, []
+        for move in sorted(command.moves, key=lambda move: self._grammars[move.name].seconds):
+            grammar = self._grammars[move.name]
+            request = self._requests.setdefault(move.key, _Request(grammar))
+            fits = time.monotonic() + grammar.seconds < deadline and grammar.seconds < _SLOW_SECONDS
+            if fits and grammar.start.done() and len(move.token_ids) == 1:
+                states[move.key] = self._move(request, move)
+            else:
+                deferred.append((request, move))
+        self._send(Reply(states, answers_advance=True))
+        for request, move in deferred:
+            request.grammar.start.add_done_callback(partial(self._defer, request, move))
 
-    def _with_mask(self, matcher: LLMatcher) -> State:
+    def _defer(self, request: _Request, move: Move, _: object = None) -> None:
+        queue = self._late if request.grammar.seconds < _SLOW_SECONDS else self._slow
+        queue.put(request.grammar, partial(self._move_late, request, move, queue))
+
+    def _move_late(self, request: _Request, move: Move, queue: _FairQueue) -> None:
+        if self._requests.get(move.key) is not request:
+            return
+        if queue is self._late and request.grammar.seconds >= _SLOW_SECONDS:
+            self._defer(request, move)
+        else:
+            self._send(Reply({move.key: self._move(request, move)}))
+
+    def _move(self, request: _Request, move: Move) -> State:
+        if isinstance(start := request.grammar.start.result(), State):
+            return start
+        matcher = request.matcher = request.matcher or start.copy()
+        for token_id in move.token_ids:
+            began = time.thread_time()
+            matcher.consume(token_id)
+        if matcher.is_finished:
+            return State(is_finished=True, error=_error_of(matcher))
+        state = self._with_mask(matcher)
+        request.grammar.seconds += (time.thread_time() - began - request.grammar.seconds) / 4
+        return state
+
+    def _with_mask(self, matcher: Matcher) -> State:
         # A tokenizer may be larger or smaller than its model.
-        mask = matcher.compute_bitmask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
-        return State(mask, error=_error_of(matcher), only_mask_failed=matcher.is_error())
+        mask = matcher.mask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
+        return State(mask, error=_error_of(matcher), only_mask_failed=bool(matcher.error))
 
     def _send(self, reply: Reply) -> None:
         self._channel.send(msgspec.msgpack.encode(reply))
 
 
-def _load_tokenizer(setup: Setup) -> LLTokenizer:
+def _load_vocabulary(setup: Setup) -> Vocabulary:
     folder = Path(setup.folder)
     content = read_tokenizer_file(folder)
-    added = {
-        t.content: t.id for t in msgspec.json.decode(content, type=_TokenizerFile).added_tokens
-    }
+    tokens = msgspec.json.decode(content, type=_TokenizerFile).added_tokens
+    added = {token.content: token.id for token in tokens}
     ends = end_token_ids(folder, added, setup.eos_token_ids, setup.vocab_size)
-    return LLTokenizer(content.decode(), eos_token=ends or None)
+    tokenizer = LLTokenizer(content.decode(), eos_token=ends or None)
+    hidden = frozenset(t.id for t in tokens if t.special or t.id >= setup.vocab_size)
+    return Vocabulary(tokenizer, added, hidden)
 
 
-def _error_of(matcher: LLMatcher) -> str | None:
-    if not matcher.is_error():
-        return None
-    reason = matcher.get_error().strip().partition("\n")[0]
-    return f"the grammar cannot be followed with this model's tokens: {reason}"
+def _error_of(matcher: Matcher) -> str | None:
+    reason = matcher.error.strip().partition("\n")[0]
+    return f"the grammar cannot be followed with this model's tokens: {reason}" if reason else None
 
 
 def _exit_on_failure() -> NoReturn:

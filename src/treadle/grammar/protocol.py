@@ -2,7 +2,7 @@
 
 import msgspec
 
-from treadle.messages import Message
+from treadle.messages import Grammar, Message
 
 
 class Setup(Message):
@@ -17,13 +17,20 @@ class Compile(Message):
     """Answered with the state at the grammar's start, under this name."""
 
     name: str
-    source: str
+    grammar: Grammar
+
+
+class Move(msgspec.Struct, array_like=True):
+    key: str  # a request's
+    name: str  # its grammar's
+    token_ids: list[int]  # its last one, or all of them if this process is new to it
 
 
 class Advance(Message):
-    """Answered twice: at once without the next masks, and then with them."""
+    """Answered at once with the states that `seconds` are enough for. The others follow singly."""
 
-    moves: list[tuple[str, str, int]]  # a request's key, its grammar's name and its token
+    moves: list[Move]
+    seconds: float
 
 
 class Release(Message):
@@ -31,18 +38,18 @@ class Release(Message):
 
 
 class State(msgspec.Struct, array_like=True):
-    """A place in a grammar. A reply holds some of these, by name."""
+    """A place in a grammar."""
 
-    mask: bytes = b""  # empty while it is being computed
+    mask: bytes = b""
     is_finished: bool = False
     error: str | None = None
     status: int = 400  # HTTP's, for the error
     only_mask_failed: bool = False  # the last token holds, and may be the reply's last anyway
 
-    @property
-    def awaits_mask(self) -> bool:
-        return not (self.mask or self.is_finished or self.error)
+
+class Reply(msgspec.Struct, array_like=True):
+    states: dict[str, State]  # by a grammar's name or a request's key
+    answers_advance: bool = False
 
 
 Command = Setup | Compile | Advance | Release
-Reply = dict[str, State]

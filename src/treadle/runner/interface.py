@@ -56,6 +56,7 @@ class ChunkResult:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     grammar_finished: bool = False  # the grammar allows nothing more: the request stops
+    awaits_grammar: bool = False  # that and its next mask are not known until a `late_results`
     error: str | None = None  # this request alone has failed
     error_status: int = 500
 
@@ -93,6 +94,9 @@ class Runner(Protocol):
 
     def is_ready(self, request: TokenizedRequest) -> bool:
         """False while its grammar compiles. Such a request takes no draft, either."""
+
+    def late_results(self) -> dict[str, ChunkResult]:
+        """By key, once each, what the grammar says of a result that awaited it. Does not block."""
 
     def remove(self, request: TokenizedRequest) -> None:
         """Forget a request that has ended."""

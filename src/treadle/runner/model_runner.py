@@ -1,7 +1,8 @@
 """Runs the scheduler's steps on a back end."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from treadle.args.server_args import ServerArgs
@@ -10,6 +11,7 @@ from treadle.backends.execution import Backend, Draw, Pools, Rules
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError, RequestError
+from treadle.grammar.masks import Grammars
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.loader import model_builder
 from treadle.models.model_config import ModelConfig, load_model_config
@@ -19,9 +21,9 @@ from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
-    from treadle.grammar.masks import Grammars
 
 _WHOLE_MODEL = Shard()
+_LEAST_MASK_SECONDS = 0.002  # masks may take half as long as their step, or this
 _FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults")  # the server keeps its sampling defaults
 
 
@@ -87,6 +89,8 @@ class ModelRunner:
         self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
         self.max_steps_in_flight = 2 if self.runs_ahead else 1
         self._rules: dict[str, Rules] = {}
+        self._grammars = Grammars(self._folder, config.vocab_size, config.eos_token_ids)
+        self._awaiting_grammar: set[str] = set()
         self._last_draws: dict[str, int] = {}  # each request's last draw in the latest step
 
     @classmethod
@@ -129,7 +133,14 @@ class ModelRunner:
     def is_ready(self, request: TokenizedRequest) -> bool:
         return not request.sampling.grammar or self._grammars.is_ready(request.key)
 
+    def late_results(self) -> dict[str, ChunkResult]:
+        self._grammars.receive()
+        keys = list(filter(self._grammars.has_state, self._awaiting_grammar))
+        self._awaiting_grammar.difference_update(keys)
+        return {key: self._ask_grammar(key, ChunkResult()) for key in keys}
+
     def remove(self, request: TokenizedRequest) -> None:
+        self._awaiting_grammar.discard(request.key)
         self._rules.pop(request.key, None)
         if request.sampling.grammar:
             self._grammars.remove(request.key)
@@ -145,7 +156,7 @@ class ModelRunner:
         )
 
     def start(self, chunks: list[Chunk], layout: Layout) -> Callable[[], list[ChunkResult]]:
-        results, pending = [ChunkResult() for _ in chunks], []
+        results, pending, began = [ChunkResult() for _ in chunks], [], time.monotonic()
         for targets in self._compute(layout):
             if self.samples:
                 draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
@@ -153,7 +164,7 @@ class ModelRunner:
         if self.runs_ahead:
             keys = (chunks[i].request.key for targets, _ in pending for i, _ in targets)
             self._last_draws = {key: number for number, key in enumerate(keys)}
-        return partial(self._collect, chunks, pending, results)
+        return partial(self._collect, chunks, pending, results, began)
 
     def follow(self, layout: Layout) -> None:
         """Do a rank's part of a step that another rank samples."""
@@ -167,12 +178,6 @@ class ModelRunner:
         if names := ", ".join(k for k in old if k not in _FREE_IN_UPDATES and new[k] != old[k]):
             raise ModelError(f"{model_path} differs from the running model in: {names}")
         self._load(config, model_path, confirm=confirm)
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from treadle.grammar.masks import Grammars  # most servers never need it
-
-        return Grammars(self._folder, self._config.vocab_size, self._config.eos_token_ids)
 
     def _load(
         self,
@@ -215,7 +220,7 @@ class ModelRunner:
             backend.copy_state(source, target)
 
     def _collect(
-        self, chunks: list[Chunk], pending: list[_Pending], results: list[ChunkResult]
+        self, chunks: list[Chunk], pending: list[_Pending], results: list[ChunkResult], began: float
     ) -> list[ChunkResult]:
         for targets, wait in pending:
             for (i, position), token in zip(targets, wait(), strict=True):
@@ -226,16 +231,25 @@ class ModelRunner:
             if chunk.request.sampling.grammar and result.token_ids
         }
         if constrained:
-            self._follow_grammars(constrained)
+            self._follow_grammars(constrained, time.monotonic() - began)
         return results
 
-    def _follow_grammars(self, results: dict[str, ChunkResult]) -> None:
-        self._grammars.advance({key: result.token_ids[0] for key, result in results.items()})
+    def _follow_grammars(self, results: dict[str, ChunkResult], step_seconds: float) -> None:
+        tokens = {key: result.token_ids[0] for key, result in results.items()}
+        self._grammars.advance(tokens, max(step_seconds / 2, _LEAST_MASK_SECONDS))
         for key, result in results.items():
-            try:
-                result.grammar_finished = self._grammars.is_finished(key)
-            except RequestError as error:
-                result.error, result.error_status = error.message, error.status
+            if self._grammars.has_state(key):
+                self._ask_grammar(key, result)
+            else:
+                result.awaits_grammar = True
+                self._awaiting_grammar.add(key)
+
+    def _ask_grammar(self, key: str, result: ChunkResult) -> ChunkResult:
+        try:
+            result.grammar_finished = self._grammars.is_finished(key)
+        except RequestError as error:
+            result.error, result.error_status = error.message, error.status
+        return result
 
     def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> Draw:
         request, sampling = chunk.request, chunk.request.sampling

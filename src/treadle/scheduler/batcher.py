@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from treadle.messages import Finish
 from treadle.runner.interface import Chunk, ChunkResult
+from treadle.scheduler.late_masks import LateMasks
 from treadle.scheduler.limits import Limits
 from treadle.scheduler.ngram import NgramDrafter
 from treadle.scheduler.radix_cache import RadixCache
@@ -32,6 +33,7 @@ class Batcher:
 
     def __init__(self, limits: Limits, cache: RadixCache, queue: WaitingQueue) -> None:
         self.running: dict[Sequence, None] = {}  # in the order of admission
+        self.late_masks = LateMasks(queue)
         self.starts = self.retractions = 0
         self._prefilling: dict[Sequence, None] = {}  # those of them that cannot decode yet
         self.limits = limits
@@ -40,6 +42,12 @@ class Batcher:
         self._stalled = False  # nothing has happened that could let another request start
         self._odd_step = False
 
+    @property
+    def held_back(self) -> int:
+        """How many requests wait for a grammar, and neither run nor are in the queue."""
+        late = self.late_masks
+        return late.count_set_aside() + sum(sequence not in self.running for sequence in late)
+
     def enqueue(self, sequence: Sequence) -> None:
         self._cache.expect(sequence)
         self._queue.add(sequence)
@@ -47,14 +55,17 @@ class Batcher:
 
     def admit(self, *, preempted_only: bool = False) -> None:
         """Start waiting requests while there are slots, pages and prompt budget for them."""
-        if self._stalled:
+        if not self.late_masks.tick() and self._stalled:
             return
+        overdue = self.late_masks.overdue
         backlog = sum(sequence.remaining for sequence in self._prefilling)
-        while self._queue and len(self.running) < self.limits.requests:
+        while self._queue and (len(self.running) < self.limits.requests or overdue):
             sequence = self._queue.first_preempted()
             if sequence is None and not preempted_only:
                 sequence = self._queue.overdue() or self._choose(backlog)
-            if sequence is None or not self._fits(sequence):
+            if sequence and self.late_masks.set_aside(sequence):
+                continue
+            if sequence is None or not self._make_room(sequence):
                 break
             self._start(sequence)
             backlog += sequence.remaining
@@ -93,24 +104,52 @@ class Batcher:
             sequence.stats.verify_steps += 1
             sequence.stats.drafted_tokens += len(chunk.draft)
             sequence.stats.accepted_tokens += accepted
+        if result.awaits_grammar and finish in (None, Finish("length")):
+            self.late_masks.add(sequence)
+            return None  # the grammar may end with this token too, which makes it a stop
         return finish
+
+    def resume(self, sequence: Sequence, result: ChunkResult) -> Finish | None:
+        """Take in what a sequence awaited from its grammar. Return why it ends, if it does."""
+        self.late_masks.discard(sequence)
+        self._stalled = False
+        if result.error is not None:
+            return Finish("abort", message=result.error, status=result.error_status)
+        if result.grammar_finished or len(sequence.token_ids) >= sequence.max_length:
+            return Finish("stop" if result.grammar_finished else "length")
+        if sequence not in self.running:
+            self._requeue(sequence)
+        return None
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, wherever it is, and give back its pages."""
+        self.late_masks.discard(sequence)
+        self._vacate(sequence)
+
+    def preempt_all(self) -> None:
+        for sequence in reversed(list(self.running)):
+            self._preempt(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
         self._queue.discard(sequence)
         self.running.pop(sequence, None)
         self._prefilling.pop(sequence, None)
         self._cache.release(sequence)
         self._stalled = False
 
-    def preempt_all(self) -> None:
-        for sequence in reversed(list(self.running)):
-            self._preempt(sequence)
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Whether it has a slot and pages, if need be from requests whose masks are overdue."""
+        idle = (other for other in reversed(self.late_masks.overdue) if other in self.running)
+        while len(self.running) >= self.limits.requests or not self._fits(sequence):
+            if not (victim := next(idle, None)):
+                return False
+            self._preempt(victim)
+        return True
 
     def _choose(self, backlog: int) -> Sequence | None:
         """The policy's choice if it can start, or else a much shorter request that can."""
         first, shortest = self._queue.first(), self._queue.shortest()
-        if self._has_budget(first, backlog) and self._fits(first):
+        if self._has_budget(first, backlog) and (self._fits(first) or self.late_masks.overdue):
             return first
         uncached = self._cache.uncached_tokens
         much_shorter = 2 * uncached(shortest) < uncached(first)
@@ -168,7 +207,7 @@ class Batcher:
             if (
                 ahead and s.planned == len(s.token_ids) < s.max_length - 1 and not s.ended
                 if s.in_flight
-                else s not in self._prefilling
+                else s not in self._prefilling and s not in self.late_masks
             )
         ]
         full = [s for s in ready if s.planned == len(s.pages) * PAGE_SIZE]
@@ -188,11 +227,16 @@ class Batcher:
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        self._cache.expect(sequence)
-        self._queue.add_preempted(sequence)
+        self._vacate(sequence)
+        if sequence not in self.late_masks:
+            self._requeue(sequence)
         sequence.stats.retractions += 1
         self.retractions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._cache.expect(sequence)
+        self._queue.add_preempted(sequence)
+        self._stalled = False
 
     def _add_prompts(self, step: Step, prompts: list[Sequence]) -> None:
         """Half of the budget is kept for the oldest prompt. The rest goes to the most urgent."""

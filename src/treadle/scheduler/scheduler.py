@@ -74,6 +74,7 @@ class Scheduler:
         self._in_flight: deque[tuple[Step, Callable[[], list[ChunkResult]]]] = deque()
         self._updates: deque[UpdateWeights] = deque()  # each waits for the started requests
         self._paused = False
+        self._is_blocked = False  # the last turn could run nothing
         self._model_path = server_args.model_path
         self._connect(port_args)
 
@@ -130,13 +131,19 @@ class Scheduler:
     def _turn(self, idle_timeout: float | None) -> None:
         """Handle what has arrived, then start a step, end one, or both."""
         has_work = self._in_flight or (not self._paused and len(self._open) > len(self._compiling))
-        timeout = 0 if has_work else _GRAMMAR_POLL_SECONDS if self._compiling else idle_timeout
+        if self._is_blocked and self._batcher.late_masks:
+            has_work = False
+        polls = self._compiling or self._batcher.late_masks
+        timeout = 0 if has_work else _GRAMMAR_POLL_SECONDS if polls else idle_timeout
         for message in self._inbox.receive(timeout):
             self._handle(message)
         for sequence in list(self._compiling.values()):
             self._enqueue_if_ready(sequence)
+        if self._batcher.late_masks:
+            self._take_late_results()
         self._outbox.flush()  # a request should not wait for a step to hear that it is queued
         started = not self._paused and self._start_step()
+        self._is_blocked = not self._in_flight
         if len(self._in_flight) >= (self._runner.max_steps_in_flight if started else 1):
             self._end_step()
             self._tell_router()  # first, or the client's next request could overtake the news
@@ -172,6 +179,11 @@ class Scheduler:
                 self._finish(sequence, finish)
             else:
                 self._outbox.offer(sequence)
+
+    def _take_late_results(self) -> None:
+        for key, result in self._runner.late_results().items():
+            if finish := self._batcher.resume(self._open[key], result):
+                self._finish(self._open[key], finish)
 
     def _end_all_steps(self) -> None:
         while self._in_flight:
@@ -244,7 +256,7 @@ class Scheduler:
         """How many requests wait, and how many more could start."""
         is_held = self._paused or self._updates
         free_slots = 0 if is_held else self._limits.requests - len(self._batcher.running)
-        return len(self._queue) + len(self._compiling), free_slots
+        return len(self._queue) + len(self._compiling) + self._batcher.held_back, free_slots
 
     def _tell_router(self) -> None:
         if self._router:
@@ -294,7 +306,8 @@ class Scheduler:
             self._reply(call)
 
     def _has_started_requests(self) -> bool:
-        return bool(self._batcher.running or self._queue.first_preempted())
+        batcher = self._batcher
+        return bool(batcher.running or batcher.late_masks or self._queue.first_preempted())
 
     def _update_weights(self, call: UpdateWeights) -> None:
         try:
@@ -324,7 +337,7 @@ class Scheduler:
     def _reply(self, call: Control, failure: str | None = None) -> None:
         self._tell_router()
         load = self._stats.load(
-            compiling=len(self._compiling),
+            compiling=len(self._compiling) + self._batcher.held_back,
             paused=self._paused,
             model_path=self._model_path,
             weight_version=self._outbox.weight_version,

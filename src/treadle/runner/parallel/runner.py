@@ -65,6 +65,9 @@ class ParallelRunner:
     def is_ready(self, request: TokenizedRequest) -> bool:
         return self._local.is_ready(request)
 
+    def late_results(self) -> dict[str, ChunkResult]:
+        return self._local.late_results()
+
     def remove(self, request: TokenizedRequest) -> None:
         self._local.remove(request)
         if request.key in self._open:

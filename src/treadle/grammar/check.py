@@ -11,19 +11,13 @@ import sys
 import threading
 from typing import Any
 
-from llguidance import (
-    LLMatcher,
-    LLParserLimits,
-    LLTokenizer,
-    StructTag,
-    TokenizerWrapper,
-    grammar_from,
-)
+from llguidance import LLTokenizer, TokenizerWrapper
 
+from treadle.grammar.matcher import Matcher, Vocabulary
+from treadle.grammar.translate import translate, translate_frame
+from treadle.messages import Grammar
 from treadle.system import limit_growth, prefer_as_oom_victim
 
-# Unbounded, a model can fill its whole reply with white space. This allows deep indentation.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _STACK_BYTES = 2 * 2**20
 
 
@@ -46,72 +40,48 @@ class _StandInTokenizer:
         return [self._first_byte + byte for byte in text]
 
 
-def check(job: dict[str, Any]) -> dict[str, str]:
-    """Return the grammar's `source`, or a `problem` and the `part` that has it."""
-    stand_in = _StandInTokenizer(job["vocab_size"], job["added_tokens"])
-    tokenizer = LLTokenizer(TokenizerWrapper(stand_in), slices=[])
+def check(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Grammar`, or a `problem` and the `part` that has it."""
+    added = job["added_tokens"]
+    stand_in = TokenizerWrapper(_StandInTokenizer(job["vocab_size"], added))
+    vocabulary = Vocabulary(LLTokenizer(stand_in, slices=[]), added, frozenset())
     grammars: list[dict[str, Any]] = []
-    part = "answer"
+    part, quoted = "answer", []
     try:
         if job["kind"]:
-            grammars = _translate(job["kind"], job["text"], job["added_tokens"])
-            grammars[0]["name"] = "answer"
-            source = _validated(grammars, tokenizer)
+            grammars = [translate(job["kind"], job["text"], added) | {"name": "answer"}]
+            source, matcher = _compiled(grammars, vocabulary)
+            # A schema's descriptions, which are not its text, are gone once it is translated.
+            text = source if job["kind"] == "json_schema" else job["text"] + source
+            quoted = _quoted_token_ids(text, vocabulary)
         if job["frame"]:
             part = "frame"
-            source = _validated([{"lark_grammar": job["frame"]}, *grammars], tokenizer)
+            source, matcher = _compiled([translate_frame(job["frame"]), *grammars], vocabulary)
+        part = "prefill"
+        _follow(matcher, job["prefill"])
     except (ValueError, RecursionError) as error:
         return {"part": part, "problem": " ".join(str(error).split())[:400]}
-    return {"source": source}
+    return {"source": source, "prefill": job["prefill"], "quoted_token_ids": quoted}
 
 
-def _validated(grammars: list[dict[str, Any]], tokenizer: LLTokenizer) -> str:
-    source = json.dumps({"grammars": grammars})
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise ValueError(matcher.get_error())
-    return source
+def _compiled(grammars: list[dict[str, Any]], vocabulary: Vocabulary) -> tuple[str, Matcher]:
+    source = json.dumps({"grammars": grammars}, ensure_ascii=False)
+    matcher = Matcher(vocabulary, Grammar(source))
+    matcher.mask()
+    if matcher.error:
+        raise ValueError(matcher.error)
+    return source, matcher
 
 
-def _translate(kind: str, text: str, added_tokens: dict[str, int]) -> list[dict[str, Any]]:
-    if kind == "json_schema":
-        return [{"json_schema": _with_json_options(json.loads(text))}]
-    if kind == "lark":
-        return [{"lark_grammar": text}]
-    if kind == "structural_tag":
-        source = _structural_tag(json.loads(text), added_tokens)
-    else:
-        source = grammar_from("regex" if kind == "regex" else "ebnf", text)
-    return json.loads(source)["grammars"] if source[0] == "{" else [{"lark_grammar": source}]
+def _quoted_token_ids(text: str, vocabulary: Vocabulary) -> list[int]:
+    unescaped = text.replace("\\", "").encode(errors="ignore")
+    return sorted({vocabulary.ids[found] for found in vocabulary.finder.findall(unescaped)})
 
 
-def _structural_tag(spec: Any, added_tokens: dict[str, int]) -> str:
-    try:
-        tags = [
-            StructTag(
-                trigger=next(t for t in spec["triggers"] if t and tag["begin"].startswith(t)),
-                begin=tag["begin"],
-                grammar=_with_json_options(tag.get("schema") or {}),
-                end=tag["end"],
-            )
-            for tag in spec["structures"]
-        ]
-        are_tokens = all(tag.trigger in added_tokens for tag in tags)
-        return StructTag.to_grammar(tags, assume_special=are_tokens)
-    except (KeyError, TypeError, AttributeError, StopIteration, AssertionError):
-        raise ValueError(
-            "it needs triggers, and structures with a schema, an end and a begin that starts "
-            "with a trigger"
-        ) from None
-
-
-def _with_json_options(schema: object) -> dict[str, Any]:
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict) or not isinstance(own := schema.get("x-guidance", {}), dict):
-        raise ValueError("a schema and its x-guidance must be objects")
-    return schema | {"x-guidance": own if "whitespace_flexible" in own else _JSON_OPTIONS | own}
+def _follow(matcher: Matcher, prefill: str) -> None:
+    if (fitting := matcher.consume_text(prefill)) < len(prefill):
+        rest = prefill[fitting : fitting + 20]
+        raise ValueError(f"the grammar does not allow {rest!r} after {fitting} characters of it")
 
 
 def _report(job: dict[str, Any]) -> None:

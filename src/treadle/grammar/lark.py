@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 ANY_TEXT = "/(?s:.*)/"
@@ -35,7 +35,7 @@ class LarkBuilder:
 
     def text(self, text: str) -> str:
         return " ".join(
-            f"<[{self._marker_ids[part]}]>" if self.is_token(part) else _literal(part)
+            f"<[{self._marker_ids[part]}]>" if self.is_token(part) else literal(part)
             for part in self._markers.split(text)
             if part
         )
@@ -44,18 +44,29 @@ class LarkBuilder:
         """Free text, up to and including the first `marker`."""
         if self.is_token(marker):
             return self.rule(f"{ANY_TEXT} {self.text(marker)}")
-        return self.rule(f"{ANY_TEXT} {_literal(marker)}", "[lazy]")
+        return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
     def anything_not_starting_with(self, starts: Sequence[str]) -> str:
-        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(_literal, starts))
+        name, options = f"TEXT_{len(self._rules)}", " | ".join(map(literal, starts))
         self._rules.append(rf"{name}: /\s*\S(?s:.*)/ & ~(/\s*/ ({options}) {ANY_TEXT})")
         return name
 
     def arguments(self, schema: dict[str, Any], strict: bool) -> str:
-        """JSON for a tool. Unless it is `strict`, keywords that cannot be enforced are skipped."""
-        options = _TEMPLATE_SPACING | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        """JSON for a tool. Unless it is `strict`, the check skips what cannot be enforced."""
+        return self.json(schema | {"x-guidance": _TEMPLATE_SPACING | {"lenient": not strict}})
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(schema)}")
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def map_schemas(grammar: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> str:
+    """Change each JSON schema of a grammar that a `LarkBuilder` wrote."""
+    return re.sub(
+        r"(?m)^(rule_\d+: %json )(\{.*\})$",
+        lambda found: found[1] + json.dumps(change(json.loads(found[2]))),
+        grammar,
+    )

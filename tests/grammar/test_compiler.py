@@ -93,5 +93,5 @@ def test_without_file_descriptors_only_a_new_grammar_is_refused(compiler):
 def test_a_prefill_is_part_of_the_grammar_or_its_fault(compiler):
     assert asyncio.run(compiler.compile("regex", "yes", "", "y")).prefill == "y"
     with pytest.raises(GrammarError) as refusal:
-        asyncio.run(compiler.compile("regex", "yes", "", "n"))
+        asyncio.run(compiler.compile("regex", "yes", "", "yo"))
     assert refusal.value.part == "prefill"

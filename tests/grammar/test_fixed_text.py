@@ -86,5 +86,5 @@ def test_a_prefill_passes_through_the_frame(follower):
 
 
 def test_a_prefill_that_does_not_fit_is_refused_where_it_parts(follower):
-    with pytest.raises(ValueError, match=r"prefill: .* not allow 'Rome' after 10 characters"):
+    with pytest.raises(ValueError, match="prefill: 'Rome' cannot follow"):
         follower.compile("json_schema", CITY, prefill='{"city": "Rome')

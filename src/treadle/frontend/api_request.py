@@ -105,6 +105,13 @@ class ToolSpec(Body):
         return Tool(given, strict=self.strict)
 
 
+def check_continuation(chat: Chat) -> None:
+    last = chat.messages[-1]
+    if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
+        problem = "needs the last message to be the assistant's, with no tool calls"
+        raise field_error("continue_final_message", problem)
+
+
 def check_tools(chat: Chat) -> None:
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():

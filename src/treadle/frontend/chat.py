@@ -15,7 +15,7 @@ from treadle.chat.parsers.pieces import Piece
 from treadle.chat.parsers.reply import ReplyParser, ReplySyntax
 from treadle.chat.templates import Prompt, TemplateManager
 from treadle.errors import RequestError
-from treadle.frontend.constraints import GRAMMAR_KEYS
+from treadle.frontend.constraints import GRAMMAR_KEYS, begun_answer
 from treadle.frontend.generation import Generation
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.tokenizer_manager import INLINE_CHARS, TokenizerManager
@@ -145,6 +145,8 @@ async def start_chat(
     request.grammar_frame = grammar_frame(
         syntax, manager.tokenizer.added_tokens, must_call=must_call, has_answer=has_answer
     )
+    if chat.continue_final_message and has_answer and not must_call:
+        request.grammar_prefill = begun_answer(chat, prompt)
     request.input_ids, request.rendered_text = ids, prompt.text
     request.is_chat = not (chat.continue_final_message and chat.messages[-1].content)
     syntax = replace(

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from treadle import limits
+from treadle.chat.conversation import Chat
+from treadle.chat.templates import Prompt
 from treadle.frontend.fields import field_error, read
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.sampling_params import GrammarText, SamplingParams
@@ -32,10 +34,23 @@ async def compile_grammar(
         problem = f"needs a grammar of more than {limits.MAX_GRAMMAR_CHARS} characters"
         raise request.error(frame_key, problem)
     try:
-        return await compiler.compile(key, text, frame)
+        return await compiler.compile(key, text, frame, request.grammar_prefill)
     except GrammarError as refusal:
+        if refusal.part == "prefill":
+            problem = f"ends with a reply that does not fit {request.name_of(key)}"
+            raise request.error("input_ids", f"{problem}: {refusal.problem}") from None
         at_fault = frame_key if refusal.part == "frame" or not key else key
         raise request.error(at_fault, refusal.problem) from None
+
+
+def begun_answer(chat: Chat, prompt: Prompt) -> str:
+    """The final message that is being continued, as the prompt ends with it, less its reasoning."""
+    text, syntax = chat.messages[-1].content, prompt.parsed_syntax
+    if syntax.starts_in_reasoning:
+        return ""
+    if syntax.reasoning:
+        text = text.rpartition(syntax.reasoning.close)[2]
+    return text if prompt.text.endswith(text.lstrip()) else text.rstrip()
 
 
 def _as_text(grammar: str | dict[str, Any], name: str) -> str:

@@ -33,6 +33,7 @@ class GenerateInput:
     field_names: dict[str, str] = field(default_factory=dict)
     # A Lark grammar for the whole reply, in which `@answer` is the grammar of `sampling_params`.
     grammar_frame: str | None = None
+    grammar_prefill: str = ""  # the reply's start, which is in the prompt and counts for a grammar
     rid: Name | None = None
     user: str | None = None  # the client's word for its end user
     stream: bool = False

@@ -15,6 +15,7 @@ from treadle.frontend.api_request import (
     NamedSchema,
     NonEmptyItems,
     ToolSpec,
+    check_continuation,
     check_tools,
     set_schema,
     text_of,
@@ -242,10 +243,7 @@ class ChatCompletionRequest(CompletionSettings):
             separate_reasoning=self.separate_reasoning,
         )
         chat.hint_effort(self.reasoning_effort)
-        last = chat.messages[-1]
-        if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
-            problem = "needs the last message to be the assistant's, with no tool calls"
-            raise self.field_error("continue_final_message", problem)
+        check_continuation(chat)
         match self.tool_choice:
             case ChosenFunction(function=function):
                 chat.force_call(function.name)

@@ -6,9 +6,11 @@ ended. This one has less stack and memory than the one for masks, so what passes
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
+from itertools import dropwhile
 from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -57,11 +59,13 @@ def check(job: dict[str, Any]) -> dict[str, Any]:
         if job["frame"]:
             part = "frame"
             source, matcher = _compiled([translate_frame(job["frame"]), *grammars], vocabulary)
-        part = "prefill"
-        _follow(matcher, job["prefill"])
     except (ValueError, RecursionError) as error:
-        return {"part": part, "problem": " ".join(str(error).split())[:400]}
-    return {"source": source, "prefill": job["prefill"], "quoted_token_ids": quoted}
+        return {"part": part, "problem": "is not valid: " + " ".join(str(error).split())[:400]}
+    prefill = _without_lead_in(job["prefill"], matcher.copy()) if job["prefill"] else ""
+    if (fitting := matcher.consume_text(prefill)) < len(prefill):
+        before, rest = prefill[:fitting][-20:], prefill[fitting:][:20]
+        return {"part": "prefill", "problem": f"{rest!r} cannot follow {before!r}"}
+    return {"source": source, "prefill": prefill, "quoted_token_ids": quoted}
 
 
 def _compiled(grammars: list[dict[str, Any]], vocabulary: Vocabulary) -> tuple[str, Matcher]:
@@ -78,10 +82,10 @@ def _quoted_token_ids(text: str, vocabulary: Vocabulary) -> list[int]:
     return sorted({vocabulary.ids[found] for found in vocabulary.finder.findall(unescaped)})
 
 
-def _follow(matcher: Matcher, prefill: str) -> None:
-    if (fitting := matcher.consume_text(prefill)) < len(prefill):
-        rest = prefill[fitting : fitting + 20]
-        raise ValueError(f"the grammar does not allow {rest!r} after {fitting} characters of it")
+def _without_lead_in(prefill: str, matcher: Matcher) -> str:
+    """From the first line or brace that the grammar can begin with, as after "Here it is:"."""
+    pieces = re.split(r"(?<=\n)|(?=\{)", prefill)
+    return "".join(dropwhile(lambda piece: not matcher.consume_text(piece), pieces))
 
 
 def _report(job: dict[str, Any]) -> None:

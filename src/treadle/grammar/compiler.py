@@ -145,7 +145,7 @@ class GrammarCompiler:
             raise RequestError("checking the grammar failed; see the server's log", status=500)
         verdict = json.loads(output)
         if "problem" in verdict:
-            raise GrammarError(f"is not valid: {verdict['problem']}", verdict["part"])
+            raise GrammarError(verdict["problem"], verdict["part"])
         return msgspec.convert(verdict, Grammar)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from treadle.chat.conversation import Chat, Message, Tool, ToolCall
-from treadle.frontend.api_request import check_tools, text_of
+from treadle.frontend.api_request import check_continuation, check_tools, text_of
 from treadle.frontend.fields import Skipped
 from treadle.frontend.openai_request import as_object
 from treadle.server.openai import responses_request as api
@@ -40,6 +40,7 @@ class ResponsesCall:
         self.chat = chat = Chat(
             messages=[Message("system", body.instructions)] if body.instructions else [],
             parallel_tool_calls=body.parallel_tool_calls,
+            continue_final_message=body.continue_final_message,
             template_kwargs=body.chat_template_kwargs,
         )
         chat.hint_effort(body.reasoning.effort)
@@ -59,6 +60,7 @@ class ResponsesCall:
                 chat.allowed_tools = list(self._allowed_names(allowed))
             case mode:
                 chat.tool_choice = mode
+        check_continuation(chat)
         check_tools(chat)
 
     def _add_tool(self, spec: api.AnyTool, namespace: api.Namespace | None = None) -> None:

@@ -189,6 +189,7 @@ class ResponsesRequest(ApiRequest):
     include: Annotated[list[Annotated[str, Meta(max_length=256)]], Meta(max_length=64)] = []
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
     metadata: Any = None  # echoed in the response
     store: Any = None  # nothing is stored
     previous_response_id: _NeedsState = None

@@ -92,7 +92,8 @@ async def main() -> None:
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     parser.add_argument("--tasks", nargs="+", choices=TASK_SETS, default=list(TASK_SETS))
     args = parser.parse_args()
-    async with AsyncOpenAI(base_url=f"{args.url.rstrip('/')}/v1", api_key="none") as client:
+    url = f"{args.url.rstrip('/')}/v1"
+    async with AsyncOpenAI(base_url=url, api_key="none", timeout=None) as client:
         for task_set in args.tasks:
             for library in args.libraries:
                 await measure(client, library, task_set)

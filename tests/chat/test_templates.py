@@ -419,3 +419,14 @@ def test_a_template_that_runs_too_long_is_stopped(load, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.01)
     with pytest.raises(RequestError, match="CPU time"):
         templates.render(chat_of(("user", "Hi"), template_kwargs={"n": 100_000}))
+
+
+def test_results_as_text_are_named_and_ask_for_a_call_or_the_answer(load):
+    turns = [Message("user", "Hi"), calling("a", "b"), result("B", "b"), result("A", "a")]
+    prompt = load().render(Chat(messages=turns, tools=[Tool(WEATHER)])).text
+    results = prompt.rpartition("user\n")[2]
+    assert results.startswith("Result of f0: A\nResult of f1: B\n\n")
+    assert "next tool" in results and "answer" in results
+    later = [*turns, Message("assistant", "Done"), Message("user", "Thanks")]
+    assert load().render(Chat(messages=later, tools=[Tool(WEATHER)])).text.startswith(prompt)
+    assert "next tool" not in load().render(Chat(messages=turns, tool_choice="none")).text

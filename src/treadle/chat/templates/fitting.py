@@ -4,15 +4,15 @@ No text is dropped, and nothing moves to before a reply: a new turn must leave t
 earlier ones as it was, or the prefix cache would be lost.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
-from treadle.chat.conversation import Chat, Message, Tool, ToolCall
-from treadle.chat.parsers.notation import dump
+from treadle.chat.conversation import Chat, Message
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.pairing import join_turns, pair_results, paragraphs, short_id
+from treadle.chat.templates.tool_prompt import describe_results, describe_tools
 from treadle.chat.templates.traits import Traits
 
 MAX_CALLS_IN_TURN = 64  # some templates search a turn's calls for each of its results
@@ -30,7 +30,7 @@ def fit_messages(chat: Chat, tool_format: ToolFormat, traits: Traits) -> list[di
     if traits.shows_calls:
         turns = list(_split_calls(turns, MAX_CALLS_IN_TURN if traits.parallel_calls else 1))
     else:
-        turns = list(_calls_as_text(turns, tool_format))
+        turns = list(_calls_as_text(turns, tool_format, may_call=bool(chat.offered_tools)))
     turns = _join_neighbours(turns, traits)
     if _needs_opening(turns, traits):
         turns.insert(0, Message("user"))
@@ -39,16 +39,6 @@ def fit_messages(chat: Chat, tool_format: ToolFormat, traits: Traits) -> list[di
     if leading:
         turns = _with_system(join_turns(leading), turns, traits)
     return [_as_dict(turn, traits) for turn in turns]
-
-
-def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
-    """The system text that offers tools to a model whose template does not."""
-    listing = "\n".join(dump(tool.definition) for tool in tools)
-    example = tool_format.write(ToolCall("", "tool_name", {"argument_name": "value"}))
-    return (
-        f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call one, reply in exactly this form:\n{example}"
-    )
 
 
 def _with_loaded_tools(chat: Chat, tool_format: ToolFormat) -> Iterator[Message]:
@@ -67,21 +57,21 @@ def _says_something(turn: Message) -> bool:
     return turn.role != "assistant" or bool(turn.content.strip() or turn.tool_calls)
 
 
-def _calls_as_text(turns: list[Message], tool_format: ToolFormat) -> Iterator[Message]:
+def _calls_as_text(
+    turns: list[Message], tool_format: ToolFormat, *, may_call: bool
+) -> Iterator[Message]:
     """Calls go into the assistant's text, and each run of results into one user turn."""
+    names_by_id: dict[str, str] = {}
     for role, run in groupby(turns, key=lambda turn: turn.role):
         if role == "tool":
-            yield Message("user", "\n".join(map(_result_as_text, run)))
+            yield Message("user", describe_results(run, names_by_id, may_call=may_call))
             continue
         for turn in run:
+            names_by_id |= {call.id: call.name for call in turn.tool_calls}
             if calls := tool_format.separator.join(map(tool_format.write, turn.tool_calls)):
                 text = f"{turn.content}\n{calls}" if turn.content else calls
                 turn = replace(turn, content=text, tool_calls=[])
             yield turn
-
-
-def _result_as_text(result: Message) -> str:
-    return f"<tool_response>\n{result.content}\n</tool_response>"
 
 
 def _split_calls(turns: list[Message], most: int) -> Iterator[Message]:
@@ -110,8 +100,10 @@ def _join_neighbours(turns: list[Message], traits: Traits) -> list[Message]:
         previous = groups[-1][0].role if groups else None
         is_stray = turn.role == "tool" and not turn.tool_call_id
         is_demoted = is_stray or (turn.role == "system" and not traits.late_system)
-        if is_demoted:
-            turn = Message("user", _result_as_text(turn) if is_stray else turn.content)
+        if is_stray:  # Qwen's templates know the tags, and then leave earlier turns as they were
+            turn = Message("user", f"<tool_response>\n{turn.content}\n</tool_response>")
+        elif is_demoted:
+            turn = Message("user", turn.content)
         match previous, turn.role:
             case "user", "user":
                 joins = not traits.user_after_user

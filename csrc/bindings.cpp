@@ -12,6 +12,8 @@
 #include <cstring>
 
 #include "ops/ops.h"
+#include "runtime/check.h"
+#include "runtime/checksum.h"
 #include "runtime/sampler.h"
 
 namespace nb = nanobind;
@@ -113,6 +115,27 @@ void fill_matrix(Matrix& matrix, int first_row, nb::handle data, const std::stri
     matrix.fill(first_row, borrowed.data(), borrowed.size(), data_type(type));
 }
 
+// The array keeps the matrix alive.
+auto view_packed(const Matrix& matrix) {
+    return nb::ndarray<nb::memview, const uint8_t, nb::ndim<1>>(matrix.packed(),
+                                                                {matrix.packed_size()});
+}
+
+// Unless it copies them, the matrix keeps the bytes alive.
+void use_packed(Matrix& matrix, nb::handle data, bool copy) {
+    const auto borrowed = std::make_shared<Borrowed>(data);
+    check(borrowed->size() == matrix.packed_size() && uintptr_t(borrowed->data()) % 64 == 0,
+          "the packed bytes have another size or alignment");
+    if (copy) return matrix.copy_packed(borrowed->data());
+    matrix.use_packed(Memory(borrowed, const_cast<uint8_t*>(borrowed->data())));
+}
+
+uint64_t checksum_of(Cpu& cpu, nb::handle data) {
+    const Borrowed borrowed(data);
+    nb::gil_scoped_release unlocked;
+    return checksum(cpu.pool, borrowed.data(), borrowed.size());
+}
+
 // The array keeps the buffer alive.
 auto view_buffer(const Buffer& buffer) {
     return nb::ndarray<nb::memview, float, nb::ndim<1>>(buffer.row(0),
@@ -148,6 +171,8 @@ void bind_memory(nb::module_& module) {
         .def_prop_ro("columns", [](const Matrix& matrix) { return matrix.spec().columns; })
         .def_prop_ro("outputs", &Matrix::outputs)
         .def("fill", fill_matrix)
+        .def("packed", view_packed, nb::rv_policy::reference_internal)
+        .def("use_packed", use_packed)
         .def("set_bias", &Matrix::set_bias);
     nb::class_<Buffer>(module, "Buffer")
         .def(nb::init<int, int>())
@@ -196,7 +221,10 @@ NB_MODULE(_native, module) {
         for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
         return names;
     });
-    nb::class_<Cpu>(module, "Cpu").def(nb::init<std::string, int>());
+    nb::class_<Cpu>(module, "Cpu")
+        .def(nb::init<std::string, int>())
+        .def_prop_ro("kernels", [](const Cpu& cpu) { return std::string(cpu.kernels.name); });
+    module.def("checksum", checksum_of);
     bind_memory(module);
     bind_program(module);
     nb::class_<SamplingRules>(module, "SamplingRules").def("__init__", init_rules);

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 
 import pytest
@@ -18,6 +19,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def default_log_level():
     """An `Engine` in an earlier test has set it for the whole process."""
     logging.getLogger("treadle").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    """The tests' models stay out of the user's cache."""
+    folder = tmp_path_factory.mktemp("weight-cache")
+    os.environ["TREADLE_WEIGHT_CACHE_DIR"] = str(folder)
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

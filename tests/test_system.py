@@ -49,6 +49,8 @@ def hyperthreads(cores):
         (V2 | {"cg/pod/app/memory.high": 3 * GIB}, 3),
         (V2 | {"cg/pod/app/memory.max": 4 * GIB, "cg/pod/memory.max": 2 * GIB}, 2),
         (V2 | {"cg/pod/memory.max": 4 * GIB, "cg/pod/memory.stat": f"anon {GIB}\nfile {GIB}"}, 3),
+        (V2 | {"cg/pod/memory.max": 4 * GIB, "cg/pod/memory.stat": f"file_mapped {GIB}"}, 3),
+        ({"proc/meminfo": f"MemAvailable: {8 << 20} kB\nMapped: {3 << 20}\nShmem: {1 << 20}"}, 6),
         (V1_CONTAINER | {"cg/memory/memory.limit_in_bytes": 4 * GIB}, 4),
         (
             V1_CONTAINER

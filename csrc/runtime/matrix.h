@@ -29,6 +29,19 @@ public:
     void set_bias(const std::vector<float>& bias);
     void read_row(int row, float* output) const;
 
+    // All that `fill` makes lies in these bytes, so another process can use them as they are.
+    const uint8_t* packed() const { return memory_.get(); }
+    size_t packed_size() const { return packed_bytes(cpu_->kernels, spec_); }
+    void use_packed(Memory memory) { panels_.data = (memory_ = std::move(memory)).get(); }
+    void copy_packed(const uint8_t* data) {
+        constexpr size_t kTask = 256 << 10;
+        const size_t size = packed_size();
+        cpu_->pool.for_each((size + kTask - 1) / kTask, [&](size_t task, int) {
+            const size_t at = task * kTask;
+            std::copy_n(data + at, std::min(kTask, size - at), memory_.get() + at);
+        });
+    }
+
     const Cpu& cpu() const { return *cpu_; }
     const MatrixSpec& spec() const { return spec_; }
     const Panels& panels() const { return panels_; }

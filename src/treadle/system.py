@@ -8,21 +8,25 @@ from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+_HELD_MEMORY = ("total_rss", "anon"), ("total_shmem", "shmem"), ("total_mapped_file", "file_mapped")
 _CPUS_WITHOUT_A_SPARE = 4  # up to here, giving one up costs more than sharing it
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be taken without swapping or meeting a cgroup's limit."""
+    """Bytes that can be taken without swapping or meeting a cgroup's limit.
+
+    The file cache counts as free, except what is mapped: that may be a running model's weights.
+    """
     meminfo = _read_table(root / "proc/meminfo")
     if "MemAvailable:" in meminfo:
-        free = meminfo["MemAvailable:"] * 1024
+        mapped_files = max(meminfo.get("Mapped:", 0) - meminfo.get("Shmem:", 0), 0)
+        free = (meminfo["MemAvailable:"] - mapped_files) * 1024
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups("memory", root):
         stat = _read_table(group / "memory.stat")
-        # The group's file cache is left out: the kernel gives it up when memory is needed.
-        held = sum(stat.get(key, 0) for key in ("total_rss", "total_shmem"))
-        held = held or sum(stat.get(key, 0) for key in ("anon", "shmem"))
+        anonymous, shared, mapped = (stat.get(v1, stat.get(v2, 0)) for v1, v2 in _HELD_MEMORY)
+        held = anonymous + max(shared, mapped)  # shared memory may be counted as mapped too
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             if (limit := _read(group / name)).isdigit():
                 free = min(free, int(limit) - held)
@@ -60,6 +64,19 @@ def numa_share(index: int, count: int, root: Path = _ROOT) -> set[int]:
     node_of_each_cpu = [node for node in nodes for _ in node]
     first, last = (len(node_of_each_cpu) * edge // count for edge in (index, index + 1))
     return set().union(*node_of_each_cpu[first : max(last, first + 1)]) or allowed
+
+
+def is_faster_copied(mapped_bytes: int, root: Path = _ROOT) -> bool:
+    """Whether a file that was just mapped and read is slower than memory of our own would be.
+
+    Its pages may lie on another NUMA node, or be small ones, which cost decoding up to a tenth.
+    """
+    if len({cpu.parent for cpu in root.glob("sys/devices/system/node/node*/cpu[0-9]*")}) > 1:
+        return True
+    modes = _read(root / "sys/kernel/mm/transparent_hugepage/enabled")
+    usage = _read_table(root / "proc/self/smaps_rollup")
+    huge_bytes = (usage.get("FilePmdMapped:", 0) + usage.get("ShmemPmdMapped:", 0)) * 1024
+    return ("[always]" in modes or "[madvise]" in modes) and huge_bytes < mapped_bytes * 0.8
 
 
 def prefer_as_oom_victim() -> None:

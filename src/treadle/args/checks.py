@@ -25,6 +25,11 @@ def check_effects(values: Mapping[str, Any], flags: list[Flag]) -> None:
                 raise ConfigError(f"{flag.name} does nothing without {dashed(needed)}")
         if values["grpc_mode"] and flag.field in _HTTP_ONLY:
             raise ConfigError(f"{flag.name} is for the HTTP APIs and does nothing with --grpc-mode")
+    for name in sorted(given.keys() & {"weight_cache_dir", "weight_cache_gb"}):
+        if values["disable_weight_cache"]:
+            raise ConfigError(f"{dashed(name)} does nothing with --disable-weight-cache")
+        if values["load_format"] == "dummy":
+            raise ConfigError(f"{dashed(name)} does nothing with --load-format dummy")
     if "load_balance_method" in given and values["dp_size"] == 1:
         raise ConfigError("--load-balance-method does nothing without --dp-size")
     if "dist_timeout" in given and values["tp_size"] * values["pp_size"] == 1:
@@ -39,7 +44,14 @@ def check_effects(values: Mapping[str, Any], flags: list[Flag]) -> None:
 
 
 def check_names(values: Mapping[str, Any]) -> None:
-    for name in ("model_path", "revision", "served_model_name", "chat_template", "host"):
+    for name in (
+        "model_path",
+        "revision",
+        "served_model_name",
+        "chat_template",
+        "host",
+        "weight_cache_dir",
+    ):
         value = values[name]
         if value is not None and (not value.strip() or _UNPRINTABLE.search(value)):
             raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")

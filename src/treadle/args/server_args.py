@@ -15,6 +15,7 @@ from treadle.errors import ConfigError
 from treadle.units import PAGE_SIZE
 
 DEFAULT_MAX_TOKENS = 16_384
+DEFAULT_WEIGHT_CACHE_GB = 64
 
 _model = partial(flag, group="model")
 _backend = partial(flag, group="back end")
@@ -51,6 +52,20 @@ class ServerArgs:
     quantization: Literal["int8", "int4"] | None = _model(
         None, "quantize the weights while loading (default: use them as they are)"
     )
+    weight_cache_dir: str | None = _model(
+        None,
+        "where packed weights are kept for the next start "
+        "(default: $TREADLE_WEIGHT_CACHE_DIR, or in Hugging Face's cache)",
+        metavar="FOLDER",
+    )
+    weight_cache_gb: float | None = _model(
+        None,
+        f"most GiB of packed weights that are kept (default: {DEFAULT_WEIGHT_CACHE_GB})",
+        positive=True,
+        maximum=1_000_000,
+        metavar="GIB",
+    )
+    disable_weight_cache: bool = _model(False, "pack the weights at every start, and keep none")
 
     backend: Literal["cpu", "torch"] | None = _backend(
         None, "Treadle's CPU kernels, or PyTorch (default: torch on a GPU, else cpu)"

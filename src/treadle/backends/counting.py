@@ -36,6 +36,9 @@ class CountingPacker:
         each = self._bytes_of(StoredMatrix([gate, up])) + self._bytes_of(StoredMatrix([down]))
         self.total_bytes += each * len(experts)
 
+    def finish(self) -> None:
+        pass
+
     def _bytes_of(self, stored: StoredMatrix) -> int:
         if self._kernels:
             return matrix_spec(stored, self._quantization).packed_bytes(self._kernels)

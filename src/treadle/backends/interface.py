@@ -123,6 +123,9 @@ class Packer(Protocol):
     def experts(self, experts: Sequence[Expert], activation: Activation) -> Experts:
         """All have one shape and one type."""
 
+    def finish(self) -> None:
+        """Called after the model's last weight. Until then, tensors may have been left unread."""
+
 
 class Ops(Protocol):
     """All the arithmetic of a forward pass, over the current batch.

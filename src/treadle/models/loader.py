@@ -44,5 +44,10 @@ def model_builder(
     source: TensorSource = DummyCheckpoint(config.dtype)
     if load_format != "dummy":
         source = open_checkpoint(config, model_path, revision)
-    weights = partial(Weights, config, shard, context_length, source)
-    return lambda packer: architecture(weights(packer))
+
+    def build(packer: Packer) -> Model:
+        model = architecture(Weights(config, shard, context_length, source, packer))
+        packer.finish()
+        return model
+
+    return build

@@ -38,6 +38,8 @@ _NEEDS = {
     "mem_fraction_static": ("device", "cuda"),
     "disable_cuda_graph": ("device", "cuda"),
     "quantization": ("backend", "cpu"),
+    "weight_cache_dir": ("backend", "cpu"),
+    "weight_cache_gb": ("backend", "cpu"),
 }
 
 

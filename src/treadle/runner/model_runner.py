@@ -1,14 +1,18 @@
 """Runs the scheduler's steps on a back end."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from treadle.args.server_args import ServerArgs
+from treadle.args.server_args import DEFAULT_WEIGHT_CACHE_GB, ServerArgs
+from treadle.args.user_files import user_path
 from treadle.backends.counting import cache_costs
+from treadle.backends.cpu.weight_cache import WeightCache
 from treadle.backends.execution import Backend, Draw, Pools, Rules
 from treadle.backends.interface import Model, Packer
+from treadle.checkpoint.hub import cache_folder
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError, RequestError
 from treadle.grammar.masks import Grammars
@@ -18,6 +22,7 @@ from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
 from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
+from treadle.units import GIB
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
@@ -55,6 +60,7 @@ class ModelRunner:
         overlap: bool = True,
         shard: Shard = _WHOLE_MODEL,
         collectives: "Collectives | None" = None,
+        weight_cache: WeightCache | None = None,
     ) -> None:
         self._folder = fetch_metadata(model_path, revision)
         self._config = config = load_model_config(self._folder)
@@ -67,7 +73,9 @@ class ModelRunner:
         if backend == "cpu":
             from treadle.backends.cpu.backend import CpuBackend
 
-            self._backend = CpuBackend(layers, pools, threads, quantization, collectives)
+            self._backend = CpuBackend(
+                layers, pools, threads, quantization, collectives, weight_cache=weight_cache
+            )
         else:
             from treadle.backends.torch.backend import TorchBackend
 
@@ -120,6 +128,7 @@ class ModelRunner:
             overlap=not args.disable_overlap_schedule,
             shard=shard,
             collectives=collectives,
+            weight_cache=_weight_cache(args),
         )
 
     def describe(self) -> dict[str, object]:
@@ -286,3 +295,12 @@ class ModelRunner:
             result.token_ids.append(token.token_id)
             if request.logprobs:
                 result.logprobs.append(token)
+
+
+def _weight_cache(args: ServerArgs) -> WeightCache | None:
+    if args.disable_weight_cache or args.load_format == "dummy":
+        return None
+    named = args.weight_cache_dir or os.environ.get("TREADLE_WEIGHT_CACHE_DIR")
+    folder = user_path(named) if named else cache_folder("assets") / "treadle" / "weights"
+    most_gib = args.weight_cache_gb or DEFAULT_WEIGHT_CACHE_GB
+    return WeightCache(folder.absolute(), int(most_gib * GIB))

@@ -1,13 +1,17 @@
 """The CPU back end: its kernels, threads and KV memory, and the model compiled for them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends.cpu import _native
+from treadle.backends.cpu.cached_packer import CachedPacker
 from treadle.backends.cpu.caches import Caches
 from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
+from treadle.backends.cpu.weight_cache import WeightCache
 from treadle.backends.execution import Draw, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
@@ -36,6 +40,7 @@ class CpuBackend:
         threads: int,
         quantization: str | None = None,
         collectives: "Collectives | None" = None,
+        weight_cache: WeightCache | None = None,
     ) -> None:
         self._kernels = choose_kernels()
         self._threads = threads
@@ -43,6 +48,7 @@ class CpuBackend:
         self._cpu = _native.Cpu(self._kernels, threads)
         self._quantization = quantization
         self._collectives = collectives
+        self._weight_cache = weight_cache
         self._caches = Caches(layers, pools)
 
     def describe(self) -> dict[str, object]:
@@ -53,7 +59,12 @@ class CpuBackend:
         }
 
     def load(self, build: Callable[[Packer], Model]) -> None:
-        packer = CpuPacker(self._cpu, self._quantization)
+        make_packer: Callable[..., CpuPacker] = CpuPacker
+        if self._weight_cache:
+            make_packer = partial(CachedPacker, self._weight_cache)
+            # Updates are not kept: a training loop's would push all else out, for one use each.
+            self._weight_cache = replace(self._weight_cache, may_write=False)
+        packer = make_packer(self._cpu, self._quantization)
         model = build(packer)
         body = Recorder(self._cpu, self.forward_rows, self._caches, self._collectives)
         hidden, head = model.forward(body), None

@@ -31,14 +31,20 @@ class CpuPacker:
 
     def matrix(self, stored: StoredMatrix) -> _native.Matrix:
         matrix = _native.Matrix(self._cpu, self._arena, matrix_spec(stored, self._quantization))
+        self.fill(matrix, stored)
+        if stored.bias is not None:
+            matrix.set_bias(stored.bias)
+        return matrix
+
+    def fill(self, matrix: _native.Matrix, stored: StoredMatrix) -> None:
         first_row = 0
         for part in stored.parts:
             for offset, data in part.slices():
                 matrix.fill(first_row + offset, data, part.dtype)
             first_row += part.shape[0]
-        if stored.bias is not None:
-            matrix.set_bias(stored.bias)
-        return matrix
+
+    def finish(self) -> None:
+        pass
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> CpuExperts:
         gate_ups = [StoredMatrix([it.gate, it.up], None, activation, gated=True) for it in experts]

@@ -53,6 +53,9 @@ class TorchPacker:
             bias = self._new(self._dtype, len(stored.bias)).copy_(_read(stored.bias, torch.float32))
         return TorchMatrix(weight, bias, stored.activation, stored.gated)
 
+    def finish(self) -> None:
+        pass
+
     def experts(self, experts: Sequence[Expert], activation: Activation) -> TorchExperts:
         gate_up = self._stack([part for expert in experts for part in (expert.gate, expert.up)])
         down = self._stack([expert.down for expert in experts])

@@ -1,0 +1,60 @@
+"""The key of packed weights: a digest of all that can change one of their bytes."""
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from treadle.backends.cpu import _native
+
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
+_PACKING_MODULES = (_native.__name__, "treadle.backends.cpu.packer", "treadle.backends.formats")
+
+
+def weight_key(cpu: _native.Cpu, recipes: Iterable[object]) -> str:
+    """`recipes` are plain values and stored tensors. Only tensors from outside are read."""
+    stamp = cache(_stamp)
+
+    def describe(value: Any) -> object:
+        if isinstance(value, str | int | float | range | None):
+            return value
+        if isinstance(value, list | tuple):
+            return [describe(item) for item in value]
+        if isinstance(value, Path):
+            return stamp(value)
+        if type(value).__module__.startswith("treadle."):  # a tensor in a file, or a view of one
+            return _code_of(type(value)), describe(list(vars(value).items()))
+        sums = [(row, _native.checksum(cpu, data)) for row, data in value.slices()]
+        return value.dtype, value.shape, sums
+
+    everything = [*map(_module_digest, _PACKING_MODULES), *map(describe, recipes)]
+    return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
+
+
+def _stamp(path: Path) -> str:
+    """Writing to a file changes its ctime, which no tool can set back."""
+    with path.open("rb") as file:
+        stat = os.fstat(file.fileno())
+        # A second write within one tick of the file system's clock would not, so let that pass.
+        tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
+        time.sleep(min(max(stat.st_ctime + tick - time.time(), 0), tick))
+        facts = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        digest = hashlib.sha256(repr((path.resolve(), facts)).encode())
+        for sample in range(_SAMPLES):  # for file systems that keep no true times
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, stat.st_size * sample // _SAMPLES))
+    return digest.hexdigest()[:32]
+
+
+@cache
+def _code_of(kind: type) -> str:
+    ours = [base.__module__ for base in kind.__mro__ if base.__module__.startswith("treadle.")]
+    return " ".join([kind.__qualname__, *map(_module_digest, ours)])
+
+
+@cache  # an upgrade may replace the file while its old code still runs
+def _module_digest(name: str) -> str:
+    return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()[:32]

@@ -6,9 +6,11 @@ Control replies take the same road as output, so they arrive after all that prec
 With several replicas, a router stands in the scheduler's place on the way in.
 """
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -59,6 +61,8 @@ class TextOptions(Struct, omit_defaults=True, kw_only=True):
     skip_special_tokens: bool = True
     # A completion continues the prompt's text, first space included; a chat reply starts afresh.
     continues_prompt: bool = True
+    reasoning_tags: tuple[str, str] | None = None  # stops do not apply from one to the other
+    starts_in_reasoning: bool = False
 
 
 class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
@@ -75,6 +79,7 @@ class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
     priority: int = 0  # higher runs first
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
     custom_params: dict[str, object] = {}  # for plug-ins
+    call: str = ""  # equal for all the replies to one call, if it has several
 
 
 class TokenLogprob(Struct, array_like=True):
@@ -119,7 +124,7 @@ class Output(Struct, omit_defaults=True, kw_only=True):
     token_ids: list[int] = []  # a stop token is included
     text: str = ""
     logprobs: list[TokenLogprob] = []  # one per token id, if asked for
-    prompt_logprobs: list[TokenLogprob] = []  # all of them, with the first tokens or the finish
+    prompt_logprobs: list[TokenLogprob] = []  # all have come by the first tokens
     # These three are set on every output but the first.
     cached_tokens: int = 0
     weight_version: str = ""
@@ -151,6 +156,47 @@ class Submit(Message):
     """Requests that are queued or refused together."""
 
     requests: list[TokenizedRequest]
+    # The places of those that were sent without what they share with the one before.
+    same_prompt: list[int] = []
+    same_settings: list[int] = []
+
+    @classmethod
+    def of(cls, requests: Iterable[TokenizedRequest]) -> Self:
+        """One in which a prompt or settings that neighbours share are sent, and decoded, once."""
+        submit, last = cls([]), None
+        for place, request in enumerate(requests):
+            sent = replace(request)
+            if last and request.input_ids is last.input_ids:
+                submit.same_prompt.append(place)
+                sent.input_ids = []
+            if last and _has_same_settings(request, last):
+                submit.same_settings.append(place)
+                sent.text = None
+                sent.sampling = replace(
+                    sent.sampling, logit_bias={}, stop_token_ids=[], grammar=None
+                )
+            submit.requests.append(sent)
+            last = request
+        return submit
+
+    def __post_init__(self) -> None:
+        for place in self.same_prompt:
+            self.requests[place].input_ids = self.requests[place - 1].input_ids
+        for place in self.same_settings:
+            last, request = self.requests[place - 1 : place + 1]
+            request.text = last.text
+            request.sampling.logit_bias = last.sampling.logit_bias
+            request.sampling.stop_token_ids = last.sampling.stop_token_ids
+            request.sampling.grammar = last.sampling.grammar
+
+
+def _has_same_settings(one: TokenizedRequest, other: TokenizedRequest) -> bool:
+    return (
+        one.text is other.text
+        and one.sampling.logit_bias is other.sampling.logit_bias
+        and one.sampling.stop_token_ids is other.sampling.stop_token_ids
+        and one.sampling.grammar is other.sampling.grammar
+    )
 
 
 class Cancel(Message):
@@ -232,6 +278,8 @@ class Opened(Struct, omit_defaults=True):
     text: TextOptions | None
     min_new_tokens: int = 0
     custom_params: dict[str, object] = {}
+    call: str = ""
+    same_text: bool = False  # `text` is left out, as it is that of the one before in the message
 
 
 class StepOutput(Message):

@@ -11,7 +11,9 @@ from tests.text.sentencepiece import write_sentencepiece_tokenizer
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.frontend.detokenizer_manager import IncrementalText
 from treadle.messages import Finish, Opened, Output, TextOptions, TokenLogprob
-from treadle.text.stops import compile_stop_regex
+from treadle.text.partial_match import start_of_partial
+from treadle.text.stop_patterns import PatternBudget, compile_stop_regex
+from treadle.text.stops import Stops, StopScanner
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.vocabulary import Vocabulary
 
@@ -36,7 +38,10 @@ class Style:
         """The outputs, for tokens that arrive in groups of these sizes in turn."""
         options = TextOptions(**options)
         opened = Opened("k", "r", "", len(prompt), list(prompt[-8:]), options, min_new_tokens)
-        text, outputs = IncrementalText(self.vocabulary, opened, options), []
+        text, outputs = (
+            IncrementalText(self.vocabulary, opened, Stops(options, PatternBudget())),
+            [],
+        )
         while not (outputs and outputs[-1].finish):
             size = sizes[len(outputs) % len(sizes)]
             group, ids = ids[:size], ids[size:]
@@ -136,6 +141,54 @@ def test_a_stop_regex_cuts_where_it_matches(byte_level, text, pattern, sizes):
     assert finish == (Finish("stop", matched=pattern) if match else LENGTH)
 
 
+@quick
+@given(st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=8), st.data())
+def test_overlapping_stops_hold_and_match_as_a_search_of_the_whole_text_does(stops, data):
+    scanner, text, passed = StopScanner(Stops(TextOptions(stop=stops), PatternBudget())), "", ""
+    for piece in data.draw(st.lists(st.text("abc", max_size=3), max_size=20)):
+        new, stop = scanner.feed(piece)
+        text, passed = text + piece, passed + new
+        if found := [(text.find(it), len(it), it) for it in stops if it in text]:
+            assert (passed, stop) == (text[: min(found)[0]], min(found)[2])
+            return
+        assert (passed, stop) == (text[: start_of_partial(text, 0, stops)], None)
+
+
+THINK, CHANNEL = ("<think>", "</think>"), ("<|channel>", "<channel|>")
+
+
+@pytest.mark.parametrize(
+    ("tags", "is_open", "stop", "kept", "rest"),
+    [
+        (THINK, False, ".", "<think>a. b.</think>c", ". d."),
+        (THINK, True, ".", "a. b.</think>c", ". d."),
+        (THINK, False, "\n", "<think>\na\n</think>\n\nc", "\nd"),
+        (THINK, False, "think", "<think>I think</think>I ", "think"),
+        (THINK, False, "<", "<think>a</think><think>b < c</think>d ", "< e"),
+        (THINK, False, ".", "Write <think> first", ". Then"),
+        (THINK, False, "<", "", "<th"),
+        (THINK, False, "<", "", "<this"),
+        (THINK, False, "\n", "", "\n\n\n"),
+        (THINK, False, ".", "<think>a. b.", ""),
+        (CHANNEL, False, ".", "<|channel>a.<channel|>b<|channel>c.<channel|>d", ". e"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["stop", "stop_regex"])
+def test_stops_apply_to_the_answer_only(kind, tags, is_open, stop, kept, rest):
+    pieces = re.findall(r"(?s)<\|?channel\|?>|.", kept + rest)  # a control token comes whole
+    stop = stop if kind == "stop" else re.escape(stop)
+    options = TextOptions(**{kind: [stop]}, reasoning_tags=tags, starts_in_reasoning=is_open)
+    for size in (1, 2, 3, 5) if tags is THINK else (1,):
+        scanner, passed, found = StopScanner(Stops(options, PatternBudget())), "", None
+        for at in range(0, len(pieces) + size, size):
+            piece = "".join(pieces[at : at + size])
+            new, found = scanner.feed(piece) if piece else scanner.finish()
+            passed += new
+            if found:
+                break
+        assert (passed, found) == (kept, stop if rest else None)
+
+
 def test_only_text_that_may_begin_a_stop_is_held(byte_level):
     outputs = byte_level.run(byte_level.ids("one two three four"), stop=["two!"])
     assert [output.text for output in outputs] == ["one", " ", "two three", " four"]
@@ -155,7 +208,10 @@ def test_stop_strings_wait_for_min_new_tokens(byte_level):
     assert joined(byte_level.run(ids, stop_regex=[r"\."], min_new_tokens=5)) == "a. b. c"
 
 
-@pytest.mark.parametrize("pattern", ["(", "a*", "(a{1000}){1000}", r"\p{Nope}", "a|(?R)", "(?x)a"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["(", "a*", "(a{1000}){1000}", r"\p{Nope}", "a|(?R)", "(?x)a", f"({'a' * 900}){{900}}"],
+)
 def test_a_useless_stop_regex_is_refused(pattern):
     with pytest.raises(ValueError):
         compile_stop_regex(pattern)

@@ -16,6 +16,7 @@ from treadle import limits
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError, RequestError
+from treadle.frontend import call_size
 from treadle.frontend.detokenizer_manager import DetokenizerManager
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.results import GenerateCall, GenerateRequest
@@ -62,7 +63,10 @@ class Rig:
         )
         submitted = asyncio.create_task(self.manager.submit([request]))
         self.requests = (await self.next_message()).requests
-        opened = [Opened(r.key, r.rid, r.reply_to, 1, r.input_ids, r.text) for r in self.requests]
+        opened = [
+            Opened(r.key, r.rid, r.reply_to, 1, r.input_ids, r.text, call=r.call)
+            for r in self.requests
+        ]
         outputs = [Output(key=r.key, finish=refusal) for r in self.requests]
         self.detokenizer._handle_step(StepOutput(outputs, opened))
         return await submitted
@@ -212,6 +216,87 @@ def test_a_stop_regex_that_backtracks_fails_alone(run):
     run(script)
 
 
+def test_the_replies_to_a_call_share_the_time_for_stop_regex(run):
+    async def script(rig):
+        await rig.start(stop_regex=r"(a|aa)+$(?<!a)", n=2)
+        slow, beside = rig.requests
+        other = await rig.start(stop_regex="t")
+        [own] = rig.requests
+        rig.requests = [slow, beside, own]
+        rig.say("a" * 60)
+        for index in (1, 2):
+            rig.say("cat", index=index)
+        assert (await other.collect())[0].text == " ca"
+        assert [how for _, how in rig.manager.ended] == ["abort", "abort", "stop"]
+
+    run(script)
+
+
+async def sent(rig, inputs):
+    """The requests as the scheduler gets them."""
+    submitted = asyncio.create_task(rig.manager.submit(inputs))
+    await rig.until(lambda: submitted.done() or rig.manager._open)
+    if submitted.done():
+        submitted.result()
+    requests = (await rig.next_message()).requests
+    submitted.cancel()
+    await rig.next_message()
+    return requests
+
+
+def test_what_prompts_share_reaches_the_scheduler_once(run):
+    async def script(rig):
+        params = {"logit_bias": dict.fromkeys(range(300), 1), "stop": ["a" * 1000] * 200, "n": 2}
+        inputs = [GenerateInput(text="cat", sampling_params=params, priority=i) for i in range(400)]
+        *most, last = await sent(rig, [*inputs, GenerateInput(text="sat")])
+        assert len({(id(r.text), id(r.sampling.logit_bias)) for r in most}) == 1
+        assert len({id(r.input_ids) for r in most}) == 400
+        assert len({r.sampling.seed for r in most}) == 800
+        assert (most[-1].text.stop, most[-1].priority) == (params["stop"], 399)
+        assert most[-1].sampling.logit_bias == params["logit_bias"]
+        assert (last.text.stop, last.sampling.logit_bias, last.call) == ([], {}, most[0].call)
+
+    run(script)
+
+
+def test_settings_that_a_subclass_edits_in_place_are_not_shared(run):
+    class Editing(TokenizerManager):
+        async def prepare_request(self, request):
+            request.sampling_params["custom_params"]["text"] = request.text
+            return request
+
+    async def script(rig):
+        params = {"custom_params": {}}
+        requests = await sent(rig, [GenerateInput(text=t, sampling_params=params) for t in "aab"])
+        assert [r.custom_params["text"] for r in requests] == list("aab")
+
+    run(script, manager_class=Editing)
+
+
+def test_output_logprobs_are_charged_first_and_open_replies_share_the_rest(run, monkeypatch):
+    async def script(rig):
+        async def lengths(top, **params):
+            asked = {"return_logprob": True, "top_logprobs_num": top, "sampling_params": params}
+            requests = await sent(rig, [GenerateInput(input_ids=[9], **asked)])
+            return [request.sampling.max_new_tokens for request in requests]
+
+        assert await lengths(10, n=2, max_new_tokens=20) == [20, 20]
+        assert await lengths(0, n=2) == await lengths(3, n=2) == [63, 63]
+        assert await lengths(10, n=2) == await lengths(10, n=2, max_new_tokens=99) == [20, 20]
+        for params in (
+            {"n": 2, "max_new_tokens": 21},
+            {"max_new_tokens": 99, "ignore_eos": True},
+            {"min_new_tokens": 41},
+            {"n": 6},
+        ):
+            with pytest.raises(RequestError, match="top_logprobs_num comes to more than 400"):
+                await lengths(10, **params)
+
+    monkeypatch.setattr(limits, "MAX_OUTPUT_LOGPROBS", 400)
+    monkeypatch.setattr(call_size, "_LEAST_OPEN_TOKENS", 8)
+    run(script)
+
+
 def test_refusals_and_failures_raise(run):
     async def script(rig):
         with pytest.raises(RequestError, match="full") as refusal:
@@ -236,11 +321,18 @@ def test_one_bad_prompt_keeps_its_whole_call_from_the_scheduler(run):
         odd = GenerateInput(text="cat", sampling_params={"custom_params": {"a": object()}})
         heavy = replace(many, sampling_params={"n": 100, "custom_params": {"a": "b" * 2**20}})
         scored = replace(many, text="cat " * 50, return_logprob=True, logprob_start_len=0)
+        named = replace(many, user="a" * 2**18)
+        patterns = [
+            replace(good, sampling_params={"stop_regex": [f"{i}.{j}" for j in range(16)]})
+            for i in range(65)
+        ]
         for inputs, reason in (
+            ([named], "bytes of token ids and settings"),
+            (patterns, "1024 different patterns"),
             ([good, GenerateInput(input_ids=[300])], "input_ids holds 300"),
             ([good, odd], "custom_params must hold plain data"),
             ([many] * 65, "16384 replies"),
-            ([heavy], "bytes of token ids and settings"),
+            ([heavy], "custom_params comes to more than"),
             ([replace(scored, top_logprobs_num=200)] * 2, "prompt logprobs"),
         ):
             with pytest.raises(RequestError, match=reason):

@@ -61,7 +61,7 @@ class Reply:
     def add(self, output):
         assert self.finish is None, "an output after the end"
         assert self.outputs or not output.token_ids, "the first output must be empty"
-        assert not (output.prompt_logprobs and (self.token_ids or self.prompt_logprobs))
+        assert not (output.prompt_logprobs and self.token_ids)
         self.outputs += 1
         self.token_ids += output.token_ids
         self.logprobs += output.logprobs

@@ -156,6 +156,9 @@ async def start_chat(
     )
     if not chat.separate_reasoning:
         syntax = replace(syntax, reasoning=None)
+    if syntax.reasoning:
+        request.reasoning_tags = syntax.reasoning.open, syntax.reasoning.close
+        request.starts_in_reasoning = syntax.starts_in_reasoning
     if any(map(templates.is_control_token, syntax.markers)):
         params["skip_special_tokens"] = False
     return ChatGeneration(await manager.submit([request]), syntax, manager.tokenizer)

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+from collections import defaultdict
 
 from treadle.args.port_args import PortArgs
 from treadle.args.server_args import ServerArgs
@@ -16,11 +17,11 @@ from treadle.messages import (
     Opened,
     Output,
     StepOutput,
-    TextOptions,
     ToDetokenizer,
     WorkerOutput,
 )
-from treadle.text.stops import StopScanner
+from treadle.text.stop_patterns import PatternBudget
+from treadle.text.stops import Stops, StopScanner
 from treadle.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -29,11 +30,12 @@ logger = logging.getLogger(__name__)
 class IncrementalText:
     """One request's text. It goes token by token, so the grouping of tokens changes nothing."""
 
-    def __init__(self, vocabulary: Vocabulary, request: Opened, options: TextOptions) -> None:
+    def __init__(self, vocabulary: Vocabulary, request: Opened, stops: Stops) -> None:
+        options = stops.options
         self._vocabulary = vocabulary
         self._hidden = vocabulary.special_ids if options.skip_special_tokens else frozenset()
         self._keeps_stop = options.no_stop_trim
-        self._scanner = StopScanner(options) if options.stop or options.stop_regex else None
+        self._scanner = StopScanner(stops) if options.stop or options.stop_regex else None
         self._tokens_before_stops = request.min_new_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strips_space = vocabulary.strips_first_space
@@ -58,8 +60,13 @@ class IncrementalText:
                     return
             output.text += text
         if finish:
-            held = self._scanner.held if self._scanner else ""
-            output.text += held + self._utf8.decode(b"", final=True)
+            may_stop = self._tokens_before_stops <= 0
+            held, stop = self._scanner.finish(may_stop=may_stop) if self._scanner else ("", None)
+            output.text += held
+            if stop is None:
+                output.text += self._utf8.decode(b"", final=True)
+            elif not finish.status:
+                output.finish = Finish("stop", matched=stop)
 
     def _decode(self, token_id: int) -> str:
         if token_id in self._hidden:
@@ -73,9 +80,9 @@ class IncrementalText:
 class _OpenRequest:
     __slots__ = ("held", "opened", "text")
 
-    def __init__(self, opened: Opened, vocabulary: Vocabulary) -> None:
+    def __init__(self, opened: Opened, vocabulary: Vocabulary, stops: Stops | None) -> None:
         self.opened = opened
-        self.text = IncrementalText(vocabulary, opened, opened.text) if opened.text else None
+        self.text = IncrementalText(vocabulary, opened, stops) if stops else None
         self.held = ""  # at the wish of `hold_back`
 
 
@@ -123,8 +130,7 @@ class DetokenizerManager:
             sender.close()
 
     def _handle_step(self, step: StepOutput) -> None:
-        for opened in step.opened:
-            self._open[opened.key] = _OpenRequest(opened, self._vocabulary)
+        self._open_requests(step.opened)
         by_worker: dict[str, list[Output]] = {}
         ended_here = []
         for output in step.outputs:
@@ -142,6 +148,18 @@ class DetokenizerManager:
             self._send(self.port_args.scheduler_input_ipc_name, Cancel(ended_here))
         for address, outputs in by_worker.items():
             self._send(address, WorkerOutput(outputs))
+
+    def _open_requests(self, requests: list[Opened]) -> None:
+        """The replies to a call open together, so they can share their stops and their budget."""
+        budgets: dict[str, PatternBudget] = defaultdict(PatternBudget)
+        stops = None
+        for opened in requests:
+            if opened.same_text:
+                opened.text = stops.options if stops else None
+            else:
+                budget = budgets[opened.call or opened.key]
+                stops = Stops(opened.text, budget) if opened.text else None
+            self._open[opened.key] = _OpenRequest(opened, self._vocabulary, stops)
 
     def _process(self, request: _OpenRequest, output: Output) -> None:
         try:

@@ -2,15 +2,43 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from treadle.errors import RequestError, UnavailableError
 from treadle.frontend.inputs import GenerateInput
-from treadle.messages import Finish, Output, RequestStats, TokenizedRequest
+from treadle.messages import Finish, Output, RequestStats, TokenizedRequest, TokenLogprob
+
+T = TypeVar("T")
 
 _MAX_INLINE_SEQUENCES = 128
+_MAX_INLINE_POSITIONS = 8
+_PAUSE_AFTER_SECONDS = 0.002
+
+Pack = Callable[[Any], Any]
+
+
+class Pacer:
+    """Keeps a long loop on the event loop from holding up other requests."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _PAUSE_AFTER_SECONDS
+
+    async def pause_if_due(self) -> None:
+        if time.monotonic() > self._due:
+            await asyncio.sleep(0)
+            self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + _PAUSE_AFTER_SECONDS
+
+
+async def convert(work: Callable[[], T], *logprobs: list[TokenLogprob]) -> T:
+    """Make a stream's next event: in a thread if many logprobs have gathered for it."""
+    is_heavy = sum(map(len, logprobs)) > _MAX_INLINE_POSITIONS
+    return await asyncio.to_thread(work) if is_heavy else work()
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -82,9 +110,13 @@ class Generation:
 
     def __init__(self, sequences: list[Sequence], cancel: Callable[[list[str]], None]) -> None:
         self.sequences = sequences
+        # Applied to each position's logprobs. A server sets it to encode them, since they take
+        # several times as much memory as objects, and encoding them all at once holds the GIL.
+        self.pack: Pack = lambda entries: entries
         self._cancel = cancel
+        self._pacer = Pacer()
         self._unread: dict[int, Output] = {}
-        self._ready: dict[int, None] = {}  # an ordered set
+        self._ready: OrderedDict[int, None] = OrderedDict()
         self._unfinished = len(sequences)
         self._unadmitted = set(range(len(sequences)))  # replicas answer one by one
         self._failure: Finish | None = None
@@ -144,13 +176,13 @@ class Generation:
         return self
 
     async def __anext__(self) -> tuple[int, Output]:
+        await self._pacer.pause_if_due()
         while not self._ready:
             if not self._unfinished:
                 raise StopAsyncIteration
             await self._wait()
         self._raise_failure()
-        index = next(iter(self._ready))
-        del self._ready[index]
+        index, _ = self._ready.popitem(last=False)
         return index, self._unread.pop(index)
 
     def _raise_failure(self) -> None:
@@ -162,3 +194,4 @@ class Generation:
     async def _wait(self) -> None:
         self._changed.clear()
         await self._changed.wait()
+        self._pacer.restart()

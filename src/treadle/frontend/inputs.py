@@ -44,6 +44,9 @@ class GenerateInput:
     priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=2 * limits.MAX_NAME_CHARS + 1)] = ""
     is_chat: bool = False  # the reply starts afresh instead of continuing the prompt's text
+    # The tags around reasoning, to which stops do not apply, and whether the prompt has opened it.
+    reasoning_tags: tuple[str, str] | None = None
+    starts_in_reasoning: bool = False
     return_text: bool = True
     trace_headers: dict[str, str] = field(default_factory=dict)
 

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle.args.server_args import ServerArgs
 from treadle.chat.templates import TemplateManager
 from treadle.frontend.chat import Block, ChatGeneration, Event, Reply, start_chat
+from treadle.frontend.generation import convert
 from treadle.frontend.openai_reply import Json, OpenAIReply, logprob_entries, new_id, usage
 from treadle.frontend.openai_request import ChatCompletionRequest
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -40,7 +42,7 @@ class ChatCompletion(OpenAIReply):
             for event in events:
                 calls_begun[reply.index] += event.type == "start" and event.block.kind == "call"
                 _add_event(delta, event, calls_begun[reply.index] - 1, self._stream_reasoning)
-            choice = _choice(started, reply, logprobs)
+            choice = await convert(partial(_choice, started, reply, logprobs), logprobs)
             if reply.finish and delta:  # some clients read no further delta once they see the end
                 yield chunk(choice | {"finish_reason": None, "matched_stop": None}, delta)
                 yield chunk(choice | {"logprobs": None}, {})
@@ -98,7 +100,8 @@ def _add_event(delta: Json, event: Event, call_index: int, stream_reasoning: boo
 def _choice(started: ChatGeneration, reply: Reply, logprobs: list[TokenLogprob]) -> Json:
     choice: Json = {"index": reply.index, "logprobs": None, "finish_reason": None}
     if logprobs:
-        choice["logprobs"] = {"content": logprob_entries(started.tokenizer, logprobs)}
+        entries = logprob_entries(started.tokenizer, logprobs, started.generation.pack)
+        choice["logprobs"] = {"content": entries}
     if reply.finish:
         choice["finish_reason"] = _FINISH_REASONS[reply.ending]
         choice["matched_stop"] = reply.finish.matched

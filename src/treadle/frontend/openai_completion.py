@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from treadle import limits
 from treadle.frontend.fields import must_be
-from treadle.frontend.generation import Generation, Sequence
+from treadle.frontend.generation import Generation, Pack, Sequence, convert
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
 from treadle.frontend.openai_reply import Json, OpenAIReply, new_id, token_label, usage
 from treadle.frontend.openai_request import CompletionSettings
@@ -52,6 +52,7 @@ class CompletionRequest(CompletionSettings):
         settings.sampling_params.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
         settings.return_logprob = self.logprobs is not None
         settings.top_logprobs_num = self.logprobs or 0
+        settings.field_names["top_logprobs_num"] = "logprobs"
         settings.logprob_start_len = 0 if self.echo else -1
         prompts: Any = self.prompt
         if isinstance(prompts, str) or not prompts or not isinstance(prompts[0], str | list):
@@ -83,8 +84,8 @@ class Completion(OpenAIReply):
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         async for index, output in self.generation:
-            add = self._choices[index].add
-            choice = await asyncio.to_thread(add, output) if output.prompt_logprobs else add(output)
+            add = partial(self._choices[index].add, output, self.generation.pack)
+            choice = await convert(add, output.prompt_logprobs, output.logprobs)
             if choice["text"] or output.finish or output.logprobs:
                 yield self._envelope | {"choices": [choice]}
         if self._streams_usage:
@@ -95,7 +96,7 @@ class Completion(OpenAIReply):
 
     def whole(self) -> Json:
         pairs = zip(self._choices, self._outputs, strict=True)
-        choices = [choice.add(output) for choice, output in pairs]
+        choices = [choice.add(output, self.generation.pack) for choice, output in pairs]
         return self._envelope | {"choices": choices, "usage": usage(self.generation)}
 
 
@@ -123,7 +124,7 @@ class _Choice:
         self._owes_prompt = echo
         self._logprobs = _Logprobs(tokenizer) if sequence.request.logprobs else None
 
-    def add(self, output: Output) -> Json:
+    def add(self, output: Output, pack: Pack) -> Json:
         finish = output.finish
         choice = {
             "index": self._index,
@@ -136,10 +137,10 @@ class _Choice:
         if logprobs := self._logprobs:
             if self._owes_prompt:
                 first = self._sequence.request.input_ids[0]
-                logprobs.add_prompt(self._prompt_text(), first, output.prompt_logprobs)
+                logprobs.add_prompt(self._prompt_text(), first, output.prompt_logprobs, pack)
             elif logprobs.offset is None:
                 logprobs.offset = len(self._prompt_text())
-            choice["logprobs"] = logprobs.take(output.logprobs)
+            choice["logprobs"] = logprobs.take(output.logprobs, pack)
         if finish:
             choice["finish_reason"] = "stop" if finish.type == "stop" else "length"
             choice["matched_stop"] = finish.matched
@@ -160,26 +161,28 @@ class _Logprobs:
         self.offset: int | None = None
         self._token_bytes = tokenizer.token_bytes
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._rows: list[tuple[str, float | None, Any, int]] = []
 
-    def add_prompt(self, text: str, first_id: int, rest: list[TokenLogprob]) -> None:
+    def add_prompt(self, text: str, first_id: int, rest: list[TokenLogprob], pack: Pack) -> None:
         offset = 0
         for token_id, position in [(first_id, None), *((at.token_id, at) for at in rest)]:
-            piece = self._add_row(token_id, position, offset)
+            piece = self._add_row(token_id, position, offset, pack)
             # The tokenizer may have added a BOS or a space that the text does not have.
             spellings = (piece, piece.removeprefix(" "))
             offset += next((len(s) for s in spellings if text.startswith(s, offset)), 0)
         self.offset = len(text)
 
-    def take(self, positions: list[TokenLogprob]) -> Json:
+    def take(self, positions: list[TokenLogprob], pack: Pack) -> Json:
         offset = self.offset or 0
         for position in positions:
-            offset += len(self._add_row(position.token_id, position, offset))
+            offset += len(self._add_row(position.token_id, position, offset, pack))
         rows, self._rows, self.offset = self._rows, [], offset
         columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[place] for row in rows] for place, name in enumerate(columns)}
 
-    def _add_row(self, token_id: int, position: TokenLogprob | None, offset: int) -> str:
+    def _add_row(
+        self, token_id: int, position: TokenLogprob | None, offset: int, pack: Pack
+    ) -> str:
         """Returns the characters that the token completes."""
         data = self._token_bytes(token_id)
         label = token_label(data)
@@ -189,5 +192,5 @@ class _Logprobs:
             top: dict[str, float] = {}
             for other_id, logprob in (*position.top, (token_id, position.logprob)):
                 top.setdefault(token_label(self._token_bytes(other_id)), logprob)
-            self._rows.append((label, position.logprob, top, offset))
+            self._rows.append((label, position.logprob, pack(top), offset))
         return self._decode(data)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from treadle.args.server_args import ServerArgs
-from treadle.frontend.generation import Generation
+from treadle.frontend.generation import Generation, Pack
 from treadle.frontend.openai_request import CompletionSettings
 from treadle.messages import TokenLogprob
 from treadle.text.tokenizer import Tokenizer
@@ -71,12 +71,12 @@ def token_label(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def logprob_entries(tokenizer: Tokenizer, positions: list[TokenLogprob]) -> list[Json]:
+def logprob_entries(tokenizer: Tokenizer, positions: list[TokenLogprob], pack: Pack) -> list[Any]:
     def entry(token_id: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token_id)
         return {"token": token_label(data), "logprob": logprob, "bytes": list(data)}
 
     return [
-        entry(at.token_id, at.logprob) | {"top_logprobs": [entry(*pair) for pair in at.top]}
+        pack(entry(at.token_id, at.logprob) | {"top_logprobs": [entry(*pair) for pair in at.top]})
         for at in positions
     ]

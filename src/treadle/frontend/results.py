@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from treadle import limits
 from treadle.frontend.fields import Body, field_error, fields_of, read
-from treadle.frontend.generation import Generation, Sequence
+from treadle.frontend.generation import Generation, Pack, Sequence, convert
 from treadle.frontend.inputs import (
     GenerateInput,
     LogprobStart,
@@ -25,6 +27,9 @@ from treadle.text.tokenizer import Tokenizer
 Result = dict[str, Any]
 
 DEFAULT_MAX_NEW_TOKENS = 128
+# Each event of a stream repeats all before it. It waits for a new token for every this many
+# entries that it repeats, so that the stream's size is linear in the reply's.
+_ENTRIES_PER_NEW_TOKEN = 4096
 
 T = TypeVar("T")
 # One value for all prompts, or a list with one for each. It is checked as each prompt's own.
@@ -58,7 +63,7 @@ class GenerateRequest(Body):
 
 
 class GenerateCall:
-    """`names` renames fields in errors, and `bounded` is `submit`'s."""
+    """`names` renames fields in errors, `bounded` is `submit`'s and `pack` is `Generation`'s."""
 
     def __init__(
         self,
@@ -67,10 +72,12 @@ class GenerateCall:
         names: dict[str, str] | None = None,
         trace_headers: dict[str, str] | None = None,
         bounded: bool = True,
+        pack: Pack | None = None,
     ) -> None:
         self.stream = body.stream
         self._text_in_logprobs = body.return_text_in_logprobs
         self._bounded = bounded
+        self._pack = pack
         names, shapes = names or {}, fields_of(GenerateRequest).shapes
         values = {key: getattr(body, key) for key, shape in shapes.items() if shape.is_deferred}
         size = _batch_size(values, names, bounded)
@@ -80,13 +87,17 @@ class GenerateCall:
         self.inputs = [_to_input(row | shared) for row in rows]
 
     async def submit(self, manager: TokenizerManager) -> Generation:
-        return await manager.submit(self.inputs, bounded=self._bounded)
+        generation = await manager.submit(self.inputs, bounded=self._bounded)
+        generation.pack = self._pack or generation.pack
+        return generation
 
     async def run(self, manager: TokenizerManager) -> Result | list[Result]:
         """Submit it and wait for the whole result: a list for a batch or `n` > 1."""
         generation = await self.submit(manager)
         pairs = zip(generation.sequences, await generation.collect(), strict=True)
-        built = (self._builder(manager, sequence).add(output) for sequence, output in pairs)
+        built = (
+            self._builder(manager, generation, sequence).add(output) for sequence, output in pairs
+        )
         results = await asyncio.to_thread(list, built) if generation.is_large else list(built)
         return results if self._is_batch or len(results) > 1 else results[0]
 
@@ -94,17 +105,26 @@ class GenerateCall:
         self, manager: TokenizerManager, generation: Generation
     ) -> AsyncGenerator[Result, None]:
         """The stream of cumulative results, given what `submit` returned."""
-        builders = [self._builder(manager, sequence) for sequence in generation.sequences]
+        builders = [
+            self._builder(manager, generation, sequence) for sequence in generation.sequences
+        ]
         is_indexed = self._is_batch or len(builders) > 1
         async with generation:
             async for index, output in generation:
-                result = builders[index].add(output)
+                builder, sequence = builders[index], generation.sequences[index]
+                add = partial(builder.add, output)
+                result = await convert(add, output.prompt_logprobs, output.logprobs)
+                least = builder.entries // _ENTRIES_PER_NEW_TOKEN
+                sequence.stream_interval = max(sequence.stream_interval, least)
                 if is_indexed:
                     result["index"] = index
                 yield result
 
-    def _builder(self, manager: TokenizerManager, sequence: Sequence) -> "_ResultBuilder":
-        return _ResultBuilder(sequence, manager.tokenizer if self._text_in_logprobs else None)
+    def _builder(
+        self, manager: TokenizerManager, generation: Generation, sequence: Sequence
+    ) -> "_ResultBuilder":
+        tokenizer = manager.tokenizer if self._text_in_logprobs else None
+        return _ResultBuilder(sequence, tokenizer, generation.pack)
 
 
 def _batch_size(values: dict[str, Any], names: dict[str, str], bounded: bool) -> int | None:
@@ -125,7 +145,10 @@ def _split_batch(values: dict[str, Any], names: dict[str, str], size: int) -> li
     columns = {}
     for key, value in values.items():
         if key == "rid" and isinstance(value, str):
-            value = [f"{value}_{i}" for i in range(size)]
+            rid = read(Name, value, names.get(key, key))
+            value = [f"{rid}_{i}" for i in range(size)]
+        if key == "sampling_params" and isinstance(value, dict):
+            value = _without_excess(value)
         is_column = isinstance(value, list)
         if is_column and key == "token_ids_logprob":
             is_column = any(item is None or isinstance(item, list) for item in value)
@@ -133,6 +156,14 @@ def _split_batch(values: dict[str, Any], names: dict[str, str], size: int) -> li
             raise field_error(names.get(key, key), f"has {len(value)} items for {size} prompts")
         columns[key] = value if is_column else [value] * size
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _without_excess(params: dict[str, Any]) -> dict[str, Any]:
+    """Each prompt gets a copy, and a few unknown keys are enough for an error."""
+    known = fields_of(SamplingParams).shapes
+    unknown = (key for key, value in params.items() if key not in known and value is not None)
+    kept = {*known, *islice(unknown, len(known))}
+    return {key: value for key, value in params.items() if key in kept}
 
 
 def _to_input(row: dict[str, Any]) -> GenerateInput:
@@ -147,7 +178,9 @@ def _to_input(row: dict[str, Any]) -> GenerateInput:
 class _ResultBuilder:
     """Adds up one sequence's outputs. Each result is a snapshot that later ones leave alone."""
 
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, pack: Pack) -> None:
+        self.entries = 0  # tokens and logprobs
+        self._pack = pack
         self._sequence = sequence
         self._tokenizer = tokenizer  # None leaves the text out of logprobs
         self._text = ""
@@ -165,6 +198,7 @@ class _ResultBuilder:
 
     def add(self, output: Output) -> Result:
         sequence, stats = self._sequence, self._sequence.stats
+        self.entries += len(output.token_ids)
         self._text += output.text
         self._token_ids = self._token_ids + output.token_ids
         self._weight_version = output.weight_version or self._weight_version
@@ -192,14 +226,15 @@ class _ResultBuilder:
     def _add_logprobs(self, side: str, positions: list[TokenLogprob]) -> None:
         if not positions:
             return
+        self.entries += sum(1 + len(p.top) + len(p.requested) for p in positions)
         new = {
-            "token": [self._entry(p.token_id, p.logprob) for p in positions],
-            "top": [[self._entry(*pair) for pair in p.top] for p in positions],
-            "token_ids": [[self._entry(*pair) for pair in p.requested] for p in positions],
+            "token": (self._entry(p.token_id, p.logprob) for p in positions),
+            "top": ([self._entry(*pair) for pair in p.top] for p in positions),
+            "token_ids": ([self._entry(*pair) for pair in p.requested] for p in positions),
         }
         for kind, entries in new.items():
             if (key := f"{side}_{kind}_logprobs") in self._logprobs:
-                self._logprobs[key] = self._logprobs[key] + entries
+                self._logprobs[key] = [*self._logprobs[key], *map(self._pack, entries)]
 
     def _entry(self, token_id: int, logprob: float | None) -> list[Any]:
         text = self._tokenizer.token_text(token_id) if self._tokenizer else None

@@ -1,5 +1,6 @@
 """How likely each of a few label tokens is to come next: `/v1/score` and `Engine.score`."""
 
+import asyncio
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -9,10 +10,12 @@ from msgspec import Meta
 from treadle import limits
 from treadle.errors import RequestError
 from treadle.frontend.fields import Body, must_be, token_ids
+from treadle.frontend.generation import Pacer
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.shapes import Deferred, TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
 
+_COUNTED_CHARS = 2**16  # of the query, before the prompts are built
 _NAMES = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
 
 
@@ -38,6 +41,7 @@ async def score(
 ) -> Scores:
     vocab_size = manager.model_config.vocab_size
     labels = token_ids(body.label_token_ids, "label_token_ids", vocab_size)
+    prompts = await asyncio.to_thread(_prompts, body, manager)
     inputs = [
         GenerateInput(
             text=prompt if isinstance(prompt, str) else None,
@@ -49,11 +53,12 @@ async def score(
             return_text=False,
             trace_headers=trace_headers or {},
         )
-        for prompt in _prompts(body, vocab_size)
+        for prompt in prompts
     ]
     generation = await manager.submit(inputs)
-    rows = []
+    rows, pacer = [], Pacer()
     for output in await generation.collect():
+        await pacer.pause_if_due()
         if not output.logprobs:
             raise RequestError("the request was aborted before it was scored", status=503)
         logprobs = [logprob for _, logprob in output.logprobs[0].requested]
@@ -61,7 +66,8 @@ async def score(
     return Scores(rows, sum(sequence.prompt_tokens for sequence in generation.sequences))
 
 
-def _prompts(body: ScoreRequest, vocab_size: int) -> list[Any]:
+def _prompts(body: ScoreRequest, manager: TokenizerManager) -> list[Any]:
+    vocab_size = manager.model_config.vocab_size
     query = (
         body.query if isinstance(body.query, str) else token_ids(body.query, "query", vocab_size)
     )
@@ -72,8 +78,15 @@ def _prompts(body: ScoreRequest, vocab_size: int) -> list[Any]:
         kind = "strings" if isinstance(query, str) else "lists of token ids"
         raise must_be("items", f"a list of {kind}, like the query", body.items)
     # Each prompt holds a copy of the query.
-    if len(items) > limits.MAX_SEQUENCES or len(items) * len(query) > limits.MAX_BODY_BYTES:
-        raise body.field_error("items", "are too many for one request with this query")
+    ids = manager.tokenizer.encode(query[:_COUNTED_CHARS]) if isinstance(query, str) else query
+    for size, limit, what in (
+        (1, limits.MAX_SEQUENCES, "prompts"),
+        (len(ids), limits.MAX_CALL_TOKENS, "tokens"),
+        (len(query), limits.MAX_BODY_BYTES, "characters"),
+    ):
+        if len(items) * size > limit:
+            problem = f"are too many for one request with this query: the limit is {limit} {what}"
+            raise body.field_error("items", problem)
     return [item + query if body.item_first else query + item for item in items]
 
 

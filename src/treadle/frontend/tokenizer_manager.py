@@ -16,10 +16,11 @@ from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.checkpoint.tokenizer_file import end_token_ids
 from treadle.errors import RequestError, UnavailableError
+from treadle.frontend.call_size import CallSize
 from treadle.frontend.constraints import compile_grammar
-from treadle.frontend.generation import Generation, Observer, Sequence
+from treadle.frontend.generation import Generation, Observer, Pacer, Sequence
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.validation import BatchSize, Validator
+from treadle.frontend.validation import Settings, Validator, settings_key
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.ipc import Receiver, Sender
 from treadle.messages import (
@@ -38,7 +39,6 @@ from treadle.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 INLINE_CHARS = 2048  # up to here, tokenizing takes about a millisecond and needs no thread
-_YIELD_AFTER_SECONDS = 0.005
 _CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
 
 
@@ -116,7 +116,7 @@ class TokenizerManager:
         for index, sequence in enumerate(generation.sequences):
             self._open[sequence.request.key] = generation, index
         try:
-            self._scheduler.send(Submit([sequence.request for sequence in generation.sequences]))
+            self._scheduler.send(Submit.of(sequence.request for sequence in generation.sequences))
             await generation.wait_until_admitted()
         except BaseException:
             generation.close()
@@ -184,31 +184,59 @@ class TokenizerManager:
         if not inputs:
             raise RequestError("the request has no prompt")
         sequences: list[Sequence] = []
-        received_at, yielded_at, size = time.time(), time.monotonic(), BatchSize()
-        for request in inputs:
-            replies = await self._sequences_of(request, received_at)
+        received_at, pacer, size, last_key = time.time(), Pacer(), CallSize(), None
+        has_hook = type(self).prepare_request is not TokenizerManager.prepare_request
+        for given in inputs:
+            request = await self._prepared(given, has_hook)
+            key = settings_key(request, may_be_edited=has_hook) if len(inputs) > 1 else ()
+            if key != last_key:
+                settings, last_key = await self._settings(request), key
+                if bounded:
+                    size.add_settings(request, settings.request)
+            replies = await self._sequences_of(request, settings, received_at)
             sequences += replies
             if bounded:
-                size.add(request, replies[0].request, len(replies))
-            if time.monotonic() - yielded_at > _YIELD_AFTER_SECONDS:
-                await asyncio.sleep(0)  # a long batch must not pause other streams
-                yielded_at = time.monotonic()
+                may_echo = request.logprob_start_len == 0
+                size.add_prompt(
+                    replies,
+                    echo_chars=len(self.prompt_text(request)) if may_echo else 0,
+                    is_open_ended=self._validator.is_open_ended(
+                        replies[0].request, settings.params
+                    ),
+                )
+            await pacer.pause_if_due()
+        size.bound_open_ended()
+        if len(sequences) > 1:
+            for sequence in sequences:
+                sequence.request.call = sequences[0].request.key
         return sequences
 
-    async def _sequences_of(self, request: GenerateInput, received_at: float) -> list[Sequence]:
+    async def _prepared(self, request: GenerateInput, has_hook: bool) -> GenerateInput:
         request = copy.copy(request)
         self._validator.check_input(request)
         await self._refuse_huge_text(request)
-        if type(self).prepare_request is not TokenizerManager.prepare_request:
+        if has_hook:
             request = await self.prepare_request(request)
             if not isinstance(request, GenerateInput):
                 raise TypeError(f"prepare_request must return the request, not {request!r}")
             self._validator.check_input(request)
-        params = self._validator.sampling_params(request)
-        tokenized = self._validator.to_request(request, params)
+        return request
+
+    async def _settings(self, request: GenerateInput) -> Settings:
+        given, build = request.sampling_params, self._validator.settings
+        is_heavy = given.get("stop_regex") or given.get("logit_bias")
+        settings = await asyncio.to_thread(build, request) if is_heavy else build(request)
+        grammar = await compile_grammar(self._grammars, request, settings.params)
+        settings.request.sampling.grammar = grammar
+        return settings
+
+    async def _sequences_of(
+        self, request: GenerateInput, settings: Settings, received_at: float
+    ) -> list[Sequence]:
+        params = settings.params
+        tokenized = self._validator.to_request(request, settings)
         self._validator.set_prompt(request, tokenized, await self._input_ids(request))
         sampling = tokenized.sampling
-        sampling.grammar = await compile_grammar(self._grammars, request, params)
         return [
             Sequence(
                 input=request,

@@ -1,16 +1,17 @@
 """From what a caller sent to what the scheduler can trust."""
 
 import difflib
+import pickle
 import random
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from treadle import limits
 from treadle.errors import RequestError
 from treadle.frontend.fields import (
     bad_token_id,
@@ -25,11 +26,37 @@ from treadle.frontend.fields import (
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.sampling_params import MAX_BIAS, SamplingParams
 from treadle.messages import LogprobOptions, Sampling, TextOptions, TokenizedRequest
-from treadle.text.stops import compile_stop_regex
+from treadle.text.stop_patterns import compile_stop_regex
 
 _GREEDY_BELOW = 1e-6
 _DEFAULTS = vars(GenerateInput())
 _INPUT_TYPES = {field.name: field.type for field in fields(GenerateInput)}
+# What prompts may differ in, and still share their `Settings`.
+_PER_PROMPT = {
+    *("text", "input_ids", "rendered_text", "rid", "user", "priority", "cache_salt"),
+    *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
+}
+
+
+class Settings(NamedTuple):
+    """A prompt's sampling parameters, checked and built. Its neighbours often have the same."""
+
+    params: SamplingParams
+    request: TokenizedRequest  # with no prompt
+
+
+def settings_key(request: GenerateInput, *, may_be_edited: bool) -> object:
+    """Equal for two prompts of a call only if their `Settings` are.
+
+    Unless a plug-in may have edited the values in place, their identity is enough.
+    """
+    rest = {key: value for key, value in vars(request).items() if key not in _PER_PROMPT}
+    if not may_be_edited:
+        return [(key, id(value)) for key, value in rest.pop("sampling_params").items()], rest
+    try:
+        return pickle.dumps(rest)
+    except Exception:  # the objects that it meets may raise anything
+        return object()
 
 
 def read_sampling_params(values: Mapping[str, Any], names: Mapping[str, str]) -> SamplingParams:
@@ -82,20 +109,32 @@ class Validator:
         given = {key: value for key, value in request.sampling_params.items() if value is not None}
         return read_sampling_params(self.sampling_defaults | given, request.field_names)
 
-    def to_request(self, request: GenerateInput, params: SamplingParams) -> TokenizedRequest:
-        """What its `n` sequences share, but for the prompt and the grammar."""
-        return TokenizedRequest(
+    def settings(self, request: GenerateInput) -> Settings:
+        """All but the grammar."""
+        params = self.sampling_params(request)
+        shared = TokenizedRequest(
             key="",
             rid="",
             reply_to="",
             input_ids=[],
             sampling=self._sampling(params),
-            logprobs=self._logprobs(request),
             text=_text_options(params, request),
             stream=request.stream,
+            custom_params=_custom_params(params.custom_params),
+        )
+        return Settings(params, shared)
+
+    def to_request(self, request: GenerateInput, settings: Settings) -> TokenizedRequest:
+        """What its `n` sequences share, but for the prompt."""
+        params, shared = settings
+        seed = params.seed if params.sampling_seed is None else params.sampling_seed
+        seed = random.SystemRandom().getrandbits(64) if seed is None else seed % 2**64
+        return replace(
+            shared,
+            sampling=replace(shared.sampling, seed=seed),
+            logprobs=self._logprobs(request),
             priority=request.priority,
             cache_salt=request.cache_salt,
-            custom_params=_custom_params(params.custom_params),
         )
 
     def set_prompt(
@@ -127,6 +166,11 @@ class Validator:
                 tokenized.logprobs.prompt_start = start + 1
         tokenized.input_ids = input_ids
 
+    def is_open_ended(self, tokenized: TokenizedRequest, params: SamplingParams) -> bool:
+        """Whether it asks for no length, or only for a cap that the context makes moot."""
+        most, room = params.max_new_tokens, self.context_length - len(tokenized.input_ids)
+        return most is None or (most >= room and not params.ignore_eos)
+
     def too_long(self, request: GenerateInput, prompt_tokens: str) -> RequestError:
         return request.error(
             prompt_key(request),
@@ -140,11 +184,9 @@ class Validator:
         if not params.ignore_eos:
             stop_ids += self.eos_token_ids
         most = params.max_new_tokens
-        seed = params.seed if params.sampling_seed is None else params.sampling_seed
         return Sampling(
-            max_new_tokens=self.context_length if most is None else most,
-            min_new_tokens=params.min_new_tokens,
-            seed=random.SystemRandom().getrandbits(64) if seed is None else seed % 2**64,
+            max_new_tokens=self.context_length if most is None else min(most, self.context_length),
+            min_new_tokens=min(params.min_new_tokens, self.context_length),
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
             top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
             top_p=params.top_p,
@@ -179,28 +221,6 @@ class Validator:
         return None
 
 
-class BatchSize:
-    """Adds up a call's sequences. `n` and shared settings multiply what a small body asks for."""
-
-    def __init__(self) -> None:
-        self._sequences = self._bytes = self._prompt_logprobs = 0
-
-    def add(self, request: GenerateInput, tokenized: TokenizedRequest, n: int) -> None:
-        key, logprobs = prompt_key(request), tokenized.logprobs
-        self._sequences += n
-        self._bytes += n * len(msgspec.msgpack.encode(tokenized))
-        if logprobs and logprobs.prompt_start:
-            positions = len(tokenized.input_ids) - logprobs.prompt_start
-            self._prompt_logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
-        for total, limit, what in (
-            (self._sequences, limits.MAX_SEQUENCES, "replies (prompts times n)"),
-            (self._bytes, limits.MAX_BATCH_BYTES, "bytes of token ids and settings"),
-            (self._prompt_logprobs, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs"),
-        ):
-            if total > limit:
-                raise request.error(key, f"comes to more than {limit} {what}; split the request")
-
-
 def _text_options(params: SamplingParams, request: GenerateInput) -> TextOptions | None:
     options = TextOptions(
         stop=[stop for stop in params.stop if stop],
@@ -209,6 +229,9 @@ def _text_options(params: SamplingParams, request: GenerateInput) -> TextOptions
         skip_special_tokens=params.skip_special_tokens,
         continues_prompt=not request.is_chat,
     )
+    stops, tags = "\0".join(options.stop + options.stop_regex), request.reasoning_tags
+    if stops and tags and not any(tag in stops for tag in tags):  # such a stop is meant for it
+        options.reasoning_tags, options.starts_in_reasoning = tags, request.starts_in_reasoning
     for pattern in options.stop_regex:
         try:
             compile_stop_regex(pattern)

@@ -135,7 +135,6 @@ class ModelRunner:
         return self._backend.describe() | {"cache_bytes": self._cache_bytes}
 
     def add(self, request: TokenizedRequest) -> None:
-        self._rules[request.key] = self._backend.rules(request)
         if request.sampling.grammar:
             self._grammars.add(request)
 
@@ -262,7 +261,8 @@ class ModelRunner:
 
     def _draw(self, chunk: Chunk, position: int, result: ChunkResult) -> Draw:
         request, sampling = chunk.request, chunk.request.sampling
-        rules = self._rules[request.key]
+        if (rules := self._rules.get(request.key)) is None:  # only now: thousands may be waiting
+            rules = self._rules[request.key] = self._backend.rules(request)
         if position < len(request.input_ids):
             return Draw(rules, position, request.input_ids[position])
         history, mask = [], b""

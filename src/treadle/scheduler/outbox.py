@@ -4,10 +4,18 @@ import time
 
 from treadle.errors import RequestError
 from treadle.ipc import Sender
-from treadle.messages import ControlReply, Finish, Opened, Output, StepOutput, TokenizedRequest
+from treadle.messages import (
+    ControlReply,
+    Finish,
+    Opened,
+    Output,
+    StepOutput,
+    TextOptions,
+    TokenizedRequest,
+)
 from treadle.scheduler.sequence import Sequence
 
-MAX_HELD_TOKENS = 256  # of output that nobody is waiting for
+MAX_HELD_TOKENS = 256  # of output that nobody is waiting for; fewer if they have logprobs
 _PROMPT_TAIL = 8
 
 
@@ -21,9 +29,12 @@ class Outbox:
         self._sender = Sender(address)
         self._outputs: list[Output] = []
         self._opened: list[Opened] = []
+        self._last_text: TextOptions | None = None
 
     def open(self, request: TokenizedRequest, refusal: Finish | None = None) -> None:
         """Say that a request is queued, or why it is not."""
+        same_text = bool(self._opened) and request.text is self._last_text
+        self._last_text = request.text
         self._opened.append(
             Opened(
                 key=request.key,
@@ -31,9 +42,11 @@ class Outbox:
                 reply_to=request.reply_to,
                 prompt_tokens=len(request.input_ids),
                 prompt_tail=request.input_ids[-_PROMPT_TAIL:],
-                text=request.text,
+                text=None if same_text else request.text,
                 min_new_tokens=request.sampling.min_new_tokens,
                 custom_params=request.custom_params,
+                call=request.call,
+                same_text=same_text,
             )
         )
         self._outputs.append(Output(key=request.key, finish=refusal))
@@ -41,9 +54,11 @@ class Outbox:
     def offer(self, sequence: Sequence) -> None:
         """Report new tokens only if somebody acts on them: each message wakes two processes."""
         held = len(sequence.token_ids) - sequence.sent
-        text = sequence.request.text
+        text, logprobs = sequence.request.text, sequence.request.logprobs
+        width = 1 + logprobs.top + len(logprobs.token_ids) if logprobs else 1
+        size = (held + len(sequence.prompt_logprobs)) * width
         is_watched = sequence.request.stream or (text and (text.stop or text.stop_regex))
-        if held >= (1 if is_watched else MAX_HELD_TOKENS):
+        if (held and is_watched) or size >= MAX_HELD_TOKENS:
             self.report(sequence)
 
     def report(self, sequence: Sequence, finish: Finish | None = None) -> None:
@@ -52,14 +67,13 @@ class Outbox:
             key=sequence.request.key,
             token_ids=sequence.token_ids[sequence.sent :],
             logprobs=sequence.logprobs,
+            prompt_logprobs=sequence.prompt_logprobs,
             cached_tokens=sequence.cached_tokens,
             weight_version=self.weight_version,
             stats=sequence.stats,
             finish=finish,
         )
-        sequence.sent, sequence.logprobs = len(sequence.token_ids), []
-        if sequence.prompt_logprobs and sequence.score_from is None:
-            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        sequence.sent, sequence.logprobs, sequence.prompt_logprobs = len(sequence.token_ids), [], []
         self._outputs.append(output)
 
     def reply(self, reply: ControlReply) -> None:

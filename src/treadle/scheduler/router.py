@@ -90,7 +90,7 @@ class Router:
         for request in requests:
             shares.setdefault(self._routing.assign(request), []).append(request)
         for replica, share in shares.items():
-            self._senders[replica].send(Submit(share))
+            self._senders[replica].send(Submit.of(share))
 
     def _check_room(self, new: int) -> None:
         if self._queue_limit is not None:

@@ -1,6 +1,7 @@
 """A request's state inside the scheduler."""
 
 import time
+from functools import cached_property
 
 from treadle.messages import Finish, RequestStats, TokenizedRequest, TokenLogprob
 from treadle.runner.interface import ChunkResult
@@ -17,7 +18,6 @@ class Sequence:
         self.prompt_length = len(self.token_ids)
         # The last token is never computed, so it needs no room.
         self.max_length = min(self.prompt_length + request.sampling.max_new_tokens, capacity + 1)
-        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
         self.rank = 0.0
 
         self.computed = 0
@@ -45,6 +45,10 @@ class Sequence:
             self._score_next(request.logprobs.prompt_start)
         self.stats = RequestStats(queued_at=time.time())
         self.ended = False
+
+    @cached_property
+    def stop_token_ids(self) -> frozenset[int]:
+        return frozenset(self.request.sampling.stop_token_ids)
 
     @property
     def remaining(self) -> int:

@@ -86,6 +86,11 @@ async def compute(work: Callable[[], T], *, is_heavy: bool) -> T:
     return await asyncio.to_thread(work) if is_heavy else work()
 
 
+def pack(content: object) -> msgspec.Raw:
+    """A part of a reply, encoded ahead of the rest."""
+    return msgspec.Raw(encode_json(content))
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(encode_json(content), status, media_type="application/json")
 

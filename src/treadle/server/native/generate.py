@@ -19,7 +19,7 @@ router = APIRouter()
 async def generate(request: Request, body: GenerateRequest) -> Response:
     """Continue a prompt or a batch of them. No chat template is applied."""
     manager = http.get_manager(request)
-    read = partial(GenerateCall, body, trace_headers=http.trace_headers(request))
+    read = partial(GenerateCall, body, trace_headers=http.trace_headers(request), pack=http.pack)
     call = await http.compute(read, is_heavy=http.has_large_body(request))
     if not call.stream:
         return http.json_response(await streams.while_connected(request, call.run(manager)))

@@ -29,6 +29,7 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
 
 async def _respond(starting: Awaitable[OpenAIReply], stream: bool) -> Response:
     reply = await starting
+    reply.generation.pack = http.pack
     if stream:
         return streams.EventStream(reply.generation, _events(reply))
     await reply.finish()

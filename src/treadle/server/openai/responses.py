@@ -167,7 +167,7 @@ class _ResponseWriter:
             has_all = is_done and block is self._reply.blocks[-1]
             logprobs = self._reply.logprobs if has_all else []
             part["annotations"] = []
-            part["logprobs"] = common.logprob_entries(self._started.tokenizer, logprobs)
+            part["logprobs"] = common.logprob_entries(self._started.tokenizer, logprobs, http.pack)
         return part
 
     def _declared(self, call: Block) -> DeclaredTool:

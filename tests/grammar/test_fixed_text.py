@@ -1,4 +1,4 @@
-"""Added tokens in fixed text, choices and prefills."""
+"""Added tokens in fixed text, and prefills."""
 
 import json
 import re

@@ -47,6 +47,7 @@ def tool(follower, schema, strict):
         dict[Annotated[str, pydantic.Field(pattern="^k[0-9]$")], int],
         Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
         Annotated[float, pydantic.Field(ge=-1e300, le=1e300)],
+        Annotated[float, pydantic.Field(gt=1e-300, lt=1)],
     ],
     ids=str,
 )
@@ -66,6 +67,11 @@ def test_pydantic_takes_any_reply_to_its_schema(follower, annotation):
         {"type": "array", "items": {"anyOf": [{"not": {}}, {"type": "null"}]}, "maxItems": 2},
         {"type": "string", "format": "cuid", "pattern": "^c[a-z]{6}$"},
         {"type": "string", "format": "email", "maxLength": 12},
+        {"$ref": "#/$defs/my größe~1x", "$defs": {"my größe/x": {"type": "null"}}},
+        {
+            "anyOf": [{"not": {"$ref": "#/definitions/any"}}, {"type": "null"}],
+            "definitions": {"any": {"type": ["string", "number", "boolean", "array", "null"]}},
+        },
     ],
     ids=json.dumps,
 )
@@ -148,6 +154,11 @@ def test_a_strict_tool_may_have_a_tagged_union(follower):
     union = Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
     matcher = tool(follower, pydantic.TypeAdapter(union).json_schema(), strict=True)
     assert follower.matches(matcher, '{"kind": "dog"}') and not follower.matches(matcher, "{}")
+
+
+def test_a_refusal_does_not_quote_the_grammar_that_the_server_wrote(follower):
+    with pytest.raises(ValueError, match=r'valid: failed to compile .*\["uniqueItems"\]$'):
+        tool(follower, {"type": "array", "uniqueItems": True}, strict=True)
 
 
 def test_properties_may_have_the_names_of_keywords(follower):

@@ -60,7 +60,8 @@ def check(job: dict[str, Any]) -> dict[str, Any]:
             part = "frame"
             source, matcher = _compiled([translate_frame(job["frame"]), *grammars], vocabulary)
     except (ValueError, RecursionError) as error:
-        return {"part": part, "problem": "is not valid: " + " ".join(str(error).split())[:400]}
+        is_lark = part == "answer" and job["kind"] == "lark"
+        return {"part": part, "problem": f"is not valid: {_reason(error, is_lark)}"}
     prefill = _without_lead_in(job["prefill"], matcher.copy()) if job["prefill"] else ""
     if (fitting := matcher.consume_text(prefill)) < len(prefill):
         before, rest = prefill[:fitting][-20:], prefill[fitting:][:20]
@@ -75,6 +76,14 @@ def _compiled(grammars: list[dict[str, Any]], vocabulary: Vocabulary) -> tuple[s
     if matcher.error:
         raise ValueError(matcher.error)
     return source, matcher
+
+
+def _reason(error: Exception, is_lark: bool) -> str:
+    """Without the places and lines of a Lark grammar that the client has never seen."""
+    reason = str(error)
+    if not is_lark:
+        reason = re.sub(r"(?s)at \d+\(\d+\): |\n *\d+ \| .*", "", reason)
+    return " ".join(reason.split())[:400]
 
 
 def _quoted_token_ids(text: str, vocabulary: Vocabulary) -> list[int]:

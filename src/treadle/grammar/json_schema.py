@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from llguidance import LLMatcher
 
@@ -29,6 +29,7 @@ _CHILDREN = (
 _COMMENTS = ("title", "description", "default", "examples", "$comment")
 _LOWER_BOUNDS, _UPPER_BOUNDS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
 _LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
+_SMALLEST_BOUND = 1e-30  # and nests a group for each decimal place
 
 
 def adapt_schema(schema: Schema, mode: Mode) -> Schema:
@@ -50,12 +51,12 @@ class _Adapter:
     def adapt(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        if node.get("not") in ({}, True):  # zod's never and undefined
+        if self._is_anything(node.get("not")):  # zod's never and undefined
             return False
         node = _map_children({k: v for k, v in node.items() if k not in _COMMENTS}, self.adapt)
         if self._mode != "strict":
             node.pop("uniqueItems", None)
-        for step in (self._names, self._string, self._size, _bounds, _tag, _nullable):
+        for step in (self._names, self._string, self._size, _bounds, _tag, _nullable, _reference):
             try:
                 node = step(node)
             except (TypeError, AttributeError, KeyError):
@@ -88,6 +89,11 @@ class _Adapter:
             return None
         return target if document == "#" else None
 
+    def _is_anything(self, node: Any) -> bool:
+        if isinstance(node, dict) and isinstance(target := self._target(node), dict):
+            return all(kind in str(target.get("type")) for kind in ("string", "number", "array"))
+        return node in ({}, True)
+
     def _names(self, node: Schema) -> Schema:
         """Say with `properties` or `patternProperties` which keys a record may have."""
         if "propertyNames" not in node:
@@ -105,7 +111,7 @@ class _Adapter:
             return _and(rest, closed | {"properties": {str(key): {} for key in keys}})
         if (pattern := self._key_pattern(names)) and "patternProperties" not in node:
             return _and(rest, closed | {"patternProperties": {pattern: {}}})
-        says_more = names.keys() - {"type", "$ref", *_COMMENTS}
+        says_more = self._string(names).keys() - {"type", "$ref", *_COMMENTS}
         return node if says_more and self._mode == "strict" else rest
 
     def _key_pattern(self, names: Schema) -> str | None:
@@ -166,13 +172,21 @@ def _bounds(node: Schema) -> Schema:
     """Bounds such as the range of a float are narrowed to what llguidance can count to."""
     lower = {key: max(node[key], -_LARGEST_BOUND) for key in _LOWER_BOUNDS & node.keys()}
     upper = {key: min(node[key], _LARGEST_BOUND) for key in _UPPER_BOUNDS & node.keys()}
+    lower |= {key: _SMALLEST_BOUND for key in lower if 0 < lower[key] < _SMALLEST_BOUND}
+    upper |= {key: -_SMALLEST_BOUND for key in upper if 0 < -upper[key] < _SMALLEST_BOUND}
     return node | lower | upper
 
 
 def _tag(node: Schema) -> Schema:
     """pydantic needs a union's tag even if it has a default, and so is not `required`."""
     required = {"required": [node["discriminator"]["propertyName"]]}
-    return node | {"oneOf": [{"allOf": [branch, required]} for branch in node["oneOf"]]}
+    rest = {key: value for key, value in node.items() if key != "oneOf"}
+    return _and(rest, {"anyOf": [{"allOf": [branch, required]} for branch in node["oneOf"]]})
+
+
+def _reference(node: Schema) -> Schema:
+    """zod does not escape the names of definitions."""
+    return node | {"$ref": quote(node["$ref"], safe="#/:$%")}
 
 
 def _nullable(node: Schema) -> Schema:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from fastapi.routing import iter_route_contexts
@@ -15,14 +16,21 @@ from treadle.server import app, guard, native, operations
 from treadle.server.grpc.servicer import SchedulerServicer
 
 LISTING = Path(__file__).with_suffix(".txt")
+MANUAL = (Path(__file__).parent.parent / "docs/customizing.md").read_text()
+# What hooks receive. Of their fields only the documented ones are public.
+RECEIVED = re.findall(r"### `(\w+)`", MANUAL.partition("## What hooks receive")[2])
 
 # Of these classes only the documented methods are public. Of the others, all without a `_`.
 STABLE_METHODS = {
     "PortArgs": "__init__ init_new",
     "ServerArgs": "check from_argv",
-    "TokenizerManager": "on_request_finished prepare_request prompt_text tokenize",
-    "Scheduler": "check_request info on_finish rank_request self_check_during_idle",
+    "TokenizerManager": (
+        "add_routes live_values on_request_finished prepare_request prompt_text tokenize"
+    ),
+    "Scheduler": "check_request info live_values on_finish rank_request self_check_during_idle",
     "DetokenizerManager": "hold_back on_request_finished transform_text",
+    **dict.fromkeys(RECEIVED, ""),
+    "Routes": "generate",
     "Decoder": "check layer norm_offset",
     "Weights": "norm under",
     "Stream": "add read",
@@ -57,7 +65,20 @@ def exports(module):
             yield function(name, value)
 
 
+def section_of(name):
+    return MANUAL.split(f"### `{name}`")[1].split("\n#")[0]
+
+
+def fields_in_manual(name):
+    rows = re.findall(r"^\| (`.*?`) \| `(.*?)` \|", section_of(name), re.M)
+    return {
+        key: kind.replace("\\|", "|") for keys, kind in rows for key in re.findall(r"\w+", keys)
+    }
+
+
 def members(cls):
+    if cls.__name__ in RECEIVED:
+        yield from sorted(fields_in_manual(cls.__name__))
     if cls.__name__ in STABLE_METHODS:
         names = STABLE_METHODS[cls.__name__].split()
     else:
@@ -110,7 +131,7 @@ def command_flags(command):
 
 
 def routes():
-    lines, admin = {}, app.path_patterns(native.admin_router)
+    lines, admin = {}, {route.path for route in native.admin_router.routes}
     for router in (*app.API_ROUTERS, operations.router):
         for route in iter_route_contexts(router.routes):
             if not route.path.startswith("/page/"):  # the page's own files are internal

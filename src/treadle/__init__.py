@@ -16,30 +16,49 @@ if TYPE_CHECKING:
     from treadle.errors import ModelError as ModelError
     from treadle.errors import RequestError as RequestError
     from treadle.errors import TreadleError as TreadleError
+    from treadle.frontend.caller import Caller as Caller
     from treadle.frontend.detokenizer_manager import DetokenizerManager as DetokenizerManager
+    from treadle.frontend.generation import Sequence as Sequence
+    from treadle.frontend.inputs import GenerateInput as GenerateInput
     from treadle.frontend.tokenizer_manager import TokenizerManager as TokenizerManager
     from treadle.launch.engine import Engine as Engine
     from treadle.launch.hooks import init_tokenizer_manager as init_tokenizer_manager
     from treadle.launch.hooks import run_detokenizer_process as run_detokenizer_process
     from treadle.launch.hooks import run_scheduler_process as run_scheduler_process
     from treadle.launch.launcher import launch_subprocesses as launch_subprocesses
+    from treadle.messages import Finish as Finish
+    from treadle.messages import LiveValue as LiveValue
+    from treadle.messages import Opened as Opened
+    from treadle.messages import Sampling as Sampling
+    from treadle.messages import TokenizedRequest as TokenizedRequest
     from treadle.models.registry import register_model as register_model
     from treadle.planner.ranks import Ranks as Ranks
     from treadle.scheduler.scheduler import Scheduler as Scheduler
     from treadle.server.lifecycle.start import launch_server as launch_server
     from treadle.server.lifecycle.warmup import execute_warmup as execute_warmup
+    from treadle.server.routes import Routes as Routes
+    from treadle.server.warmup_token import warmup_headers as warmup_headers
 
 _HOMES = {
+    "Caller": "frontend.caller",
     "ConfigError": "errors",
     "DetokenizerManager": "frontend.detokenizer_manager",
     "Engine": "launch.engine",
     "EngineError": "errors",
+    "Finish": "messages",
+    "GenerateInput": "frontend.inputs",
+    "LiveValue": "messages",
     "ModelError": "errors",
+    "Opened": "messages",
     "PortArgs": "args.port_args",
     "Ranks": "planner.ranks",
     "RequestError": "errors",
+    "Routes": "server.routes",
+    "Sampling": "messages",
     "Scheduler": "scheduler.scheduler",
+    "Sequence": "frontend.generation",
     "ServerArgs": "args.server_args",
+    "TokenizedRequest": "messages",
     "TokenizerManager": "frontend.tokenizer_manager",
     "TreadleError": "errors",
     "execute_warmup": "server.lifecycle.warmup",
@@ -49,6 +68,7 @@ _HOMES = {
     "register_model": "models.registry",
     "run_detokenizer_process": "launch.hooks",
     "run_scheduler_process": "launch.hooks",
+    "warmup_headers": "server.warmup_token",
 }
 __all__ = list(_HOMES)
 

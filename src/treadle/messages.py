@@ -7,9 +7,9 @@ With several replicas, a router stands in the scheduler's place on the way in.
 """
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 
@@ -80,6 +80,7 @@ class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
     custom_params: dict[str, object] = {}  # for plug-ins
     call: str = ""  # equal for all the replies to one call, if it has several
+    is_warmup: bool = False
 
 
 class TokenLogprob(Struct, array_like=True):
@@ -132,6 +133,17 @@ class Output(Struct, omit_defaults=True, kw_only=True):
     finish: Finish | None = None
 
 
+MetricName = Annotated[str, Meta(pattern=r"^[a-zA-Z][a-zA-Z0-9_]*\Z")]
+
+
+class LiveValue(Struct):
+    """A plug-in's figure: a counter if its name ends in `_total`, and else a gauge."""
+
+    name: MetricName
+    value: int | float
+    labels: dict[MetricName, str] = {}
+
+
 class Load(Struct, kw_only=True):
     """The scheduler's state at one moment."""
 
@@ -149,6 +161,7 @@ class Load(Struct, kw_only=True):
     weight_version: str
     prompt_tokens: int = 0  # so far, cached or not: what the hit rate is a share of
     generated_tokens: int = 0  # so far
+    live_values: list[LiveValue] = []  # if they were asked for
     replicas: list["Load"] = []  # if there are several, of which this is the total
 
 
@@ -215,6 +228,8 @@ class Control(Message, kw_only=True):
 class GetLoad(Control):
     """Also the probe that tells a busy engine from a stuck one."""
 
+    with_live_values: bool = False
+
 
 class Abort(Control):
     """End the requests with exactly this `rid`, or all of them if it is None."""
@@ -267,6 +282,19 @@ class UpdateVote(Message):
     failure: str | None = None
 
 
+class AskWorker(Message):
+    """From one tokenizer worker to another. Without a `call_id` it asks only for a sign of life."""
+
+    worker: int
+    call_id: int = 0
+
+
+class WorkerAnswer(Message):
+    worker: int
+    call_id: int
+    live_values: list[LiveValue]
+
+
 class Opened(Struct, omit_defaults=True):
     """What the detokenizer needs to know of a request before its first output."""
 
@@ -280,6 +308,7 @@ class Opened(Struct, omit_defaults=True):
     custom_params: dict[str, object] = {}
     call: str = ""
     same_text: bool = False  # `text` is left out, as it is that of the one before in the message
+    is_warmup: bool = False
 
 
 class StepOutput(Message):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.servers import ROOT, Server, generate_body, serve
+from tests.servers import ROOT, OpenStream, Server, generate_body, serve
 
 
 def example(name):
@@ -63,6 +63,49 @@ def test_redaction_hides_an_address_that_spans_tokens(tiny_model):
     assert all(texts[-1].startswith(text) for text in texts)
 
 
+def test_tenants_have_a_key_a_quota_and_a_cap_across_workers(tiny_model, tmp_path):
+    def ask(method, path, key, body=None):
+        return server.request_afresh(method, path, body, {"authorization": f"Bearer {key}"})
+
+    tenants = {"acme": {"key": "a-key", "tokens": 100}, "zeta": {"key": "z-key", "tokens": 100}}
+    flags = ("--tenants", json.dumps(tenants), "--ledger", tmp_path / "db", "--open-per-tenant", 1)
+    flags += ("--admin-api-key", "boss", "--tokenizer-worker-num", 2, "--enable-metrics")
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
+    with serve(tiny_model, *flags, program=example("tenants")) as server:
+        assert ask("GET", "/v1/models", "guess").status_code == 401
+        assert ask("POST", "/generate", "boss", generate_body()).status_code == 401
+        assert ask("GET", "/metrics", "a-key").status_code == 403
+        assert ask("DELETE", "/usage/acme", "a-key").status_code == 401
+        assert server.get("/health").status_code == 200
+
+        used = 0
+        while used < 100:
+            used += ask("POST", "/v1/chat/completions", "a-key", chat).json()["usage"][
+                "total_tokens"
+            ]
+        refusal = ask("POST", "/v1/chat/completions", "a-key", chat)
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "insufficient_quota")
+        usage = {"by_user": {"": used}, "tokens_left": 100 - used}
+        assert ask("GET", "/v1/usage", "a-key").json() == usage
+
+        ask("POST", "/pause_generation", "boss")
+        waiting = OpenStream(server, 1, {"x-api-key": "z-key"})
+        assert ask("POST", "/generate", "z-key", generate_body()).status_code == 429
+        info = ask("GET", "/server_info", "boss")
+        assert info.json()["live_values"] == [
+            {"name": "billed_tokens_total", "value": used, "labels": {"tenant": "acme"}},
+            {"name": "open_requests", "value": 0, "labels": {"tenant": "acme"}},
+            {"name": "open_requests", "value": 1, "labels": {"tenant": "zeta"}},
+        ]
+        assert f'tenant="acme"}} {used}.0' in ask("GET", "/metrics", "boss").text
+        ask("POST", "/continue_generation", "boss")
+        assert waiting.last_event()["output_ids"]
+
+        ask("DELETE", "/usage/acme", "boss")
+        assert ask("POST", "/v1/chat/completions", "a-key", chat).status_code == 200
+        assert not re.search("a-key|z-key|Traceback", info.text + server.log())
+
+
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
@@ -75,9 +118,13 @@ def test_the_script_in_the_engine_page_runs():
 
 
 def test_the_scripts_in_the_customizing_page_run(tiny_model):
-    server_script, engine_class = python_blocks("customizing.md")
+    server_script, engine_class, routes_script = python_blocks("customizing.md")
     with serve(tiny_model, "--longest-prompt", 5, program=("-c", server_script)) as server:
         assert "too long" in server.post("/generate", generate_body(text="word " * 9)).text
+    with serve(tiny_model, program=("-c", routes_script)) as server:
+        assert server.get("/verdict?claim=Hi").json()["verdict"] in ("true", "false")
+        counted = {"name": "verdicts_total", "value": 1, "labels": {}}
+        assert server.get("/server_info").json()["live_values"] == [counted]
     names = {"__name__": "__main__"}
     exec(server_script.rpartition("treadle.launch_server")[0] + engine_class, names)
     with names["StrictEngine"](tiny_model, longest_prompt=5) as engine:

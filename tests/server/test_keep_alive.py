@@ -5,6 +5,7 @@ Client libraries hide a closed connection by opening another, so these tests hol
 
 import json
 import socket
+import subprocess
 from http.client import HTTPResponse
 
 import pytest
@@ -15,6 +16,8 @@ from treadle.limits import MAX_BODY_BYTES
 KEY = "made-up"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
 UNREAD = b"x" * 2**20  # more than the server buffers for a handler
+SHORT = json.dumps(generate_body()).encode()
+H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
 FAULTY = """
 import treadle.limits, treadle.text.tokenizer
 treadle.limits.MAX_STALL_SECONDS = 2
@@ -63,6 +66,11 @@ def assert_still_serves(connection):
         ("POST /generate", generate_body(), {"chunked": True}, 200),
         ("POST /generate", generate_body(), {"headers": "expect: 100-continue\r\n"}, 200),
         ("POST /generate", generate_body(stream=True), {}, 200),
+        ("POST /generate", generate_body(), {"headers": H2C}, 200),
+        ("POST /generate", generate_body(), {"headers": H2C, "chunked": True}, 200),
+        ("POST /generate", b"%b%b" % (b" " * 2**20, SHORT), {"headers": H2C}, 200),
+        ("POST /generate", SHORT, {"headers": f"{H2C}expect: 100-continue\r\n"}, 200),
+        ("GET /v1/models", b"", {"headers": "connection: upgrade\r\nupgrade: websocket\r\n"}, 200),
         ("POST /v1/chat/completions", CHAT, {}, 200),
         ("POST /v1/messages", CHAT | {"model": "m"}, {}, 200),
         ("POST /v1/responses", {"input": "Hi", "max_output_tokens": 2, "stream": True}, {}, 200),
@@ -81,6 +89,20 @@ def test_after_a_reply(connection, target, body, options, status):
     connection.sendall(request(target, body, **options))
     assert read_reply(connection, target.split()[0])[0] == status
     assert_still_serves(connection)
+
+
+def test_requests_to_upgrade_that_come_in_one_piece_are_all_answered(connection):
+    asking = request("POST /tokenize", {"prompt": "Hi"}, headers=H2C)
+    connection.sendall(asking * 3 + request("GET /health", headers="connection: close\r\n"))
+    with connection.makefile("rb") as replies:
+        assert replies.read().count(b"HTTP/1.1 200 OK") == 4
+
+
+def test_curl_asks_for_http2_and_gets_its_answer_over_http1(server):
+    command = ["curl", "-sf", "--http2", "--noproxy", "*", "-H", f"x-api-key: {KEY}", "-d", SHORT]
+    reply = subprocess.check_output([*command, f"{server.url}/generate"])
+    assert len(json.loads(reply)["output_ids"]) == 4
+    assert "pgrade" not in server.log()
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -40,10 +40,7 @@ def test_a_new_field_shows_in_parsing_errors_and_the_schema(caplog):
     async def route(request: Request, body: Extended):
         return http.json_response(body.mirostat.tau)
 
-    async def uncounted(scope, receive, send):
-        await app(scope | {"count_body": lambda size: None}, receive, send)
-
-    client = TestClient(uncounted)
+    client = TestClient(app)
     with caplog.at_level(logging.WARNING):
         assert client.post("/new", json=HELLO | {"mirostat": {"tau": 2, "eta": 1}}).text == "2.0"
     assert "'mirostat.eta'" in caplog.text

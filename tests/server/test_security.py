@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.servers import generate_body, serve
+from treadle import RequestError, ServerArgs
 from treadle.server import native
-from treadle.server.app import path_patterns
+from treadle.server.origins import Origins
 
 KEY, ADMIN_KEY = "made-up-key-5f1c", "made-up-admin-key-9b2e"
 AS_USER, AS_ADMIN = ({"Authorization": f"Bearer {key}"} for key in (KEY, ADMIN_KEY))
@@ -70,7 +71,7 @@ def test_a_refusal_has_the_shape_of_the_api_that_was_called(server):
 
 
 def test_routes_that_change_the_server_need_the_admin_key(server):
-    paths = path_patterns(native.admin_router)
+    paths = [route.path for route in native.admin_router.routes]
     assert {"/flush_cache", "/pause_generation", "/update_weights_from_disk"} <= set(paths)
     for path in paths:
         for spelling in (path, f"{path}%0A", f"{path}?x=1", path.replace("_", "%5F")):
@@ -98,6 +99,36 @@ def test_the_servers_own_origin_is_allowed_but_not_a_foreign_name_for_loopback(t
     assert tiny_server.get("/v1/models", headers={"Origin": tiny_server.url}).status_code == 200
     headers = {"Origin": "http://example.com", "Host": "example.com"}
     assert tiny_server.get("/v1/models", headers=headers).status_code == 403
+
+
+@pytest.mark.parametrize("path", ["/server_info", "/flush_cache", "/v1/models", "/health", "/"])
+def test_a_get_under_a_strangers_name_is_refused(tiny_server, path):
+    for host in ("example.com", "Example.com.:80", "localhost.example.com", "127.0.0.1.example"):
+        reply = tiny_server.get(path, headers={"Host": host})
+        assert (reply.status_code, "--allowed-origins" in reply.text) == (403, True)
+
+
+def test_a_get_under_a_name_that_no_site_can_own_or_with_a_key_is_served(tiny_server, server):
+    for host in ("LOCALHOST:1", "a.localhost", "[::1]:1", "192.0.2.7", "host.docker.internal:1"):
+        assert tiny_server.get("/v1/models", headers={"Host": host}).status_code == 200
+    proxied = {"Host": "example.com"}
+    assert tiny_server.post("/generate", generate_body(), headers=proxied).status_code == 200
+    assert server.get("/v1/models", headers=proxied | AS_USER).status_code == 200
+    assert server.get("/health", headers=proxied).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"host": "0.0.0.0"}, {"host": "192.0.2.7"}, {"allowed_origins": ["https://llm.default.svc"]}],
+)
+def test_any_name_will_do_on_a_public_address_and_an_allowed_one_on_loopback(settings):
+    def check(**settings):
+        origins = Origins(ServerArgs(model_path="m", **settings))
+        origins.check("GET", {"host": "llm.default.svc:30000"}, is_admin=False, has_key=False)
+
+    check(**settings)
+    with pytest.raises(RequestError):
+        check()
 
 
 def test_a_link_on_another_site_cannot_change_the_server(tiny_server):

@@ -3,9 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from tests.servers import READY_LINE, RIGGED, OpenStream, generate_body, serve, wait_until
+from tests.servers import READY_LINE, RIGGED, OpenStream, generate_body, is_gone, serve, wait_until
 
 WORKERS = 4
 
@@ -83,6 +84,23 @@ def test_the_queue_limit_is_the_servers_and_every_request_gets_one_ending(server
         finally:
             server.request_afresh("POST", "/continue_generation")
     assert sorted(reply.result().status_code for reply in replies) == [200] * 20 + [503] * 30
+
+
+def test_a_frozen_worker_turns_health_off_and_at_last_stops_the_server(tiny_model):
+    flags = ("--tokenizer-worker-num", 2, "--health-timeout", 0.5, "--watchdog-timeout", 4)
+    with serve(tiny_model, *flags, "--threads", 1, program=RIGGED) as server:
+        # The client keeps its one connection, and so its worker.
+        own = int(server.post("/generate", generate_body(rid="who")).json()["meta_info"]["id"])
+        main, child = psutil.Process(server.process.pid), server.children()["tokenizer worker 1"]
+        number, other = (1, child) if own == main.pid else (0, main)
+        other.suspend()
+        wait_until(lambda: f"worker {number} is stuck" in server.get("/health").text, timeout=10)
+        other.resume()
+        wait_until(lambda: server.get("/health").status_code == 200)
+        child.suspend()
+        assert server.wait_for_exit() == 1
+        assert "EngineError: the tokenizer worker 1 is stuck" in server.log()
+        assert is_gone(child)
 
 
 def test_ready_means_that_all_of_ten_workers_serve(tiny_model):

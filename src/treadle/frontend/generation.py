@@ -63,6 +63,11 @@ class Sequence:
         return len(self.request.input_ids)
 
     @property
+    def has_started(self) -> bool:
+        """Not if it was refused, or ended in the queue: then its prompt has cost nothing."""
+        return bool(self.stats and self.stats.started_at)
+
+    @property
     def unscored_prompt_ids(self) -> list[int]:
         """The token at `logprob_start_len`, if any. SGLang lists it first, with no logprob."""
         start = int(self.input.logprob_start_len)

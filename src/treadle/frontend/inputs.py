@@ -7,10 +7,12 @@ from msgspec import Meta
 
 from treadle import limits
 from treadle.errors import RequestError
+from treadle.frontend.caller import Caller
 from treadle.frontend.fields import field_error
 from treadle.frontend.shapes import TokenId
 
 TRACE_HEADERS = ("traceparent", "tracestate")
+_NOBODY = Caller()
 
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -49,6 +51,8 @@ class GenerateInput:
     starts_in_reasoning: bool = False
     return_text: bool = True
     trace_headers: dict[str, str] = field(default_factory=dict)
+    # The tokenizer manager sets it. It is no argument, so that nothing in a body can become it.
+    caller: Caller = field(default=_NOBODY, init=False, repr=False, compare=False)
 
     def name_of(self, key: str) -> str:
         return self.field_names.get(key, key)

@@ -1,6 +1,7 @@
 """Asking about the engine and changing it, for the native routes, gRPC and `Engine` alike."""
 
 import asyncio
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,8 @@ from treadle.errors import ModelError
 from treadle.frontend.fields import Body, integer_within, must_be
 from treadle.frontend.inputs import Name
 from treadle.frontend.tokenizer_manager import TokenizerManager
-from treadle.messages import Abort, GetLoad, Load, Pause, PauseMode, UpdateWeights
+from treadle.messages import Abort, GetLoad, LiveValue, Load, Pause, PauseMode, UpdateWeights
+from treadle.telemetry.live_values import read_live_values, summed
 from treadle.units import GIB
 from treadle.version import treadle_version
 
@@ -39,8 +41,8 @@ class UpdateWeightsRequest(Body):
     flush_cache: Annotated[bool, Meta(extra_json_schema={"enum": [True]})] = True
 
 
-async def get_load(manager: TokenizerManager) -> Load:
-    return (await manager.control(GetLoad())).load
+async def get_load(manager: TokenizerManager, with_live_values: bool = False) -> Load:
+    return (await manager.control(GetLoad(with_live_values=with_live_values))).load
 
 
 async def load_report(manager: TokenizerManager, dp_rank: int | None = None) -> dict[str, Any]:
@@ -100,10 +102,14 @@ async def model_info(manager: TokenizerManager) -> dict[str, Any]:
 
 
 async def server_info(
-    manager: TokenizerManager, scheduler_infos: list[dict[str, Any]]
+    manager: TokenizerManager,
+    scheduler_infos: list[dict[str, Any]],
+    workers_values: Iterable[LiveValue] | None = None,
 ) -> dict[str, Any]:
     """The resolved arguments without the keys, what the scheduler said at start, and its load."""
-    load, scheduler_info = await get_load(manager), scheduler_infos[0]
+    load, scheduler_info = await get_load(manager, with_live_values=True), scheduler_infos[0]
+    if workers_values is None:  # an `Engine` is its one worker
+        workers_values = read_live_values(manager.live_values)
     replicas = load.replicas or [load]
     cache_bytes = sum(info.get("cache_bytes", 0) for info in scheduler_infos) // len(replicas)
     memory = {"weight": scheduler_info.get("weight_bytes", 0) / GIB, "kvcache": cache_bytes / GIB}
@@ -116,6 +122,7 @@ async def server_info(
         "weight_version": load.weight_version,
         "version": treadle_version(),
         "internal_states": states,
+        "live_values": msgspec.to_builtins(summed([*workers_values, *load.live_values])),
     }
 
 
@@ -127,7 +134,7 @@ def _state(manager: TokenizerManager, memory: dict[str, float], load: Load) -> d
     }
     if manager.server_args.speculative_algorithm:
         state["avg_spec_accept_length"] = load.spec_accept_length
-    del state["replicas"]
+    del state["replicas"], state["live_values"]
     return state
 
 

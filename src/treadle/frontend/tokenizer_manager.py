@@ -7,7 +7,9 @@ import logging
 import os
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ from treadle.checkpoint.model_files import fetch_metadata
 from treadle.checkpoint.tokenizer_file import end_token_ids
 from treadle.errors import RequestError, UnavailableError
 from treadle.frontend.call_size import CallSize
+from treadle.frontend.caller import Caller, current_caller
 from treadle.frontend.constraints import compile_grammar
 from treadle.frontend.generation import Generation, Observer, Pacer, Sequence
 from treadle.frontend.inputs import GenerateInput
@@ -29,6 +32,7 @@ from treadle.messages import (
     ControlReply,
     Finish,
     GetLoad,
+    LiveValue,
     Output,
     Submit,
     ToWorker,
@@ -45,7 +49,8 @@ _CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
 class TokenizerManager:
     """One per worker. Use it from one event loop at a time.
 
-    Subclasses may override `prepare_request`, `tokenize` and `on_request_finished`.
+    Subclasses may override `prepare_request`, `tokenize`, `on_request_finished`, `live_values`
+    and `add_routes`.
     """
 
     def __init__(self, server_args: ServerArgs, port_args: PortArgs) -> None:
@@ -97,6 +102,13 @@ class TokenizerManager:
 
     def on_request_finished(self, sequence: Sequence) -> None:
         """Override to bill or audit. It is called once per sequence, however that ended."""
+
+    def live_values(self) -> Iterable[LiveValue]:
+        """Override to give this worker's share of figures for `/server_info` and `/metrics`."""
+        return ()
+
+    def add_routes(self, routes: Any) -> None:
+        """Override to add routes and middleware to a `treadle.Routes`, before the port opens."""
 
     def prompt_text(self, request: GenerateInput) -> str:
         return (
@@ -186,8 +198,9 @@ class TokenizerManager:
         sequences: list[Sequence] = []
         received_at, pacer, size, last_key = time.time(), Pacer(), CallSize(), None
         has_hook = type(self).prepare_request is not TokenizerManager.prepare_request
+        caller = current_caller.get() or Caller()
         for given in inputs:
-            request = await self._prepared(given, has_hook)
+            request = await self._prepared(given, caller, has_hook)
             key = settings_key(request, may_be_edited=has_hook) if len(inputs) > 1 else ()
             if key != last_key:
                 settings, last_key = await self._settings(request), key
@@ -211,14 +224,18 @@ class TokenizerManager:
                 sequence.request.call = sequences[0].request.key
         return sequences
 
-    async def _prepared(self, request: GenerateInput, has_hook: bool) -> GenerateInput:
+    async def _prepared(
+        self, request: GenerateInput, caller: Caller, has_hook: bool
+    ) -> GenerateInput:
         request = copy.copy(request)
+        request.caller = caller
         self._validator.check_input(request)
         await self._refuse_huge_text(request)
         if has_hook:
             request = await self.prepare_request(request)
             if not isinstance(request, GenerateInput):
                 raise TypeError(f"prepare_request must return the request, not {request!r}")
+            request.caller = caller  # it may be a new request
             self._validator.check_input(request)
         return request
 
@@ -247,6 +264,7 @@ class TokenizerManager:
                     key=f"{os.getpid()}-{next(self._serials)}",
                     rid=request.rid or uuid.uuid4().hex,
                     reply_to=self._address,
+                    is_warmup=request.caller.is_warmup,
                     sampling=replace(sampling, seed=(sampling.seed + i) % 2**64),
                 ),
             )

@@ -73,8 +73,11 @@ def main() -> None:
     except TreadleError as error:
         parent.send({"status": "failed", "type": type(error).__name__, "message": str(error)})
     except BaseException as error:
+        kind = "MemoryError" if isinstance(error, MemoryError) else ""
         traceback.print_exc()
-        parent.send({"status": "failed", "type": "", "message": f"{type(error).__name__}: {error}"})
+        parent.send(
+            {"status": "failed", "type": kind, "message": f"{type(error).__name__}: {error}"}
+        )
     else:
         parent.exit(0)
     parent.exit(1)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from treadle.args.server_args import ServerArgs
 from treadle.frontend.generation import Observer
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.threads import in_daemon_thread
@@ -43,13 +44,16 @@ def stuck_message(seconds: float) -> str:
     return f"the engine is stuck: it has not finished a step for {seconds:g} s"
 
 
+def probe_interval(args: ServerArgs) -> float:
+    return min(args.health_timeout / 4, args.watchdog_timeout / 4, _LONGEST_PROBE_INTERVAL)
+
+
 async def _watch(manager: TokenizerManager) -> None:
     """Fail whatever waits for a stuck engine. If the engine comes back, it serves again."""
     args = manager.server_args
-    interval = min(args.health_timeout / 4, args.watchdog_timeout / 4, _LONGEST_PROBE_INTERVAL)
     was_stuck = False
     while True:
-        await asyncio.sleep(interval)
+        await asyncio.sleep(probe_interval(args))
         is_stuck = not manager.check_health(args.watchdog_timeout)
         if is_stuck:
             message = stuck_message(args.watchdog_timeout)

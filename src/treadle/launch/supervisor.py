@@ -139,6 +139,8 @@ def _error_from(name: str, report: Report) -> TreadleError:
     for error_type in (ConfigError, ModelError):
         if report["type"] == error_type.__name__:
             return error_type(report["message"])
+    if report["type"] == MemoryError.__name__:
+        return EngineError(f"the {name} ran out of memory")
     return EngineError(f"the {name} failed: {report['message']}")
 
 

@@ -47,6 +47,7 @@ class Outbox:
                 custom_params=request.custom_params,
                 call=request.call,
                 same_text=same_text,
+                is_warmup=request.is_warmup,
             )
         )
         self._outputs.append(Output(key=request.key, finish=refusal))

@@ -135,5 +135,6 @@ def _total(loads: list[Load]) -> Load:
         **sums,
         cache_hit_rate=hits / max(1, sums["prompt_tokens"]),
         spec_accept_length=sum(lengths) / max(1, len(lengths)),
+        live_values=[value for load in loads for value in load.live_values],
         replicas=loads,
     )

@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from treadle.args.port_args import PortArgs
@@ -18,6 +18,7 @@ from treadle.messages import (
     Finish,
     FlushCache,
     GetLoad,
+    LiveValue,
     Pause,
     Submit,
     TokenizedRequest,
@@ -36,6 +37,7 @@ from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.waiting_queue import WaitingQueue
+from treadle.telemetry.live_values import read_live_values
 
 _GRAMMAR_POLL_SECONDS = 0.002
 
@@ -43,8 +45,8 @@ _GRAMMAR_POLL_SECONDS = 0.002
 class Scheduler:
     """Decides what runs next, given planned `server_args`.
 
-    A subclass may override `check_request`, `rank_request`, `on_finish`, `info` and
-    `self_check_during_idle`. They run between steps, so they should be quick.
+    A subclass may override `check_request`, `rank_request`, `on_finish`, `info`, `live_values`
+    and `self_check_during_idle`. They run between steps, so they should be quick.
 
     Every rank has a scheduler, but only the first of each replica sees requests and decides.
     """
@@ -95,6 +97,10 @@ class Scheduler:
             "max_req_input_len": self._limits.context,
             **self._runner.describe(),
         }
+
+    def live_values(self) -> Iterable[LiveValue]:
+        """Figures for `/server_info` and `/metrics`, which ask anew each time."""
+        return ()
 
     def self_check_during_idle(self) -> None:
         """Called whenever no request is open. Raises if a page or a slot has been lost."""
@@ -342,6 +348,8 @@ class Scheduler:
             model_path=self._model_path,
             weight_version=self._outbox.weight_version,
         )
+        if isinstance(call, GetLoad) and call.with_live_values:
+            load.live_values = read_live_values(self.live_values)
         self._outbox.reply(
             ControlReply(
                 call_id=call.call_id,

@@ -1,27 +1,30 @@
-"""The HTTP application: every API's routes behind one guard."""
+"""The HTTP application: every API's routes, and a plug-in's, behind one guard."""
 
-import re
 from functools import cache, partial
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.routing import iter_route_contexts
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.errors import RequestError
+from treadle.frontend.fields import field_error
 from treadle.server import anthropic, native, openai, operations, page
-from treadle.server.guard import Guard
-from treadle.server.http import error_response, json_response
+from treadle.server.guard import OPEN_PATHS, Guard
+from treadle.server.http import CLIENT_LEFT, error_response, json_response
+from treadle.server.refusals import MAX_CAUSE_CHARS, as_refusal, log_refusal
+from treadle.server.routes import Routes, RouteTable
 from treadle.server.service import Service
 
 API_ROUTERS = (openai.router, native.router, anthropic.router, native.admin_router, page.router)
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
+_HANDLED = (RequestError, HTTPException, RequestValidationError, MemoryError, Exception)
 
 
 def create_app(service: Service) -> ASGIApp:
-    """Under `--grpc-mode` it has only health and metrics, for the port beside gRPC's."""
+    """Under `--grpc-mode` it has no API, as it is for health and metrics on the port beside."""
     args = service.server_args
     app = FastAPI(
         title="Treadle",
@@ -29,7 +32,7 @@ def create_app(service: Service) -> ASGIApp:
         redoc_url=None,
         redirect_slashes=False,
         telemetry=_NO_TELEMETRY,
-        exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _handle_error),
+        exception_handlers=dict.fromkeys(_HANDLED, _handle_error),
     )
     app.openapi = cache(partial(_describe, app))  # type: ignore[method-assign]
     app.state.service = service
@@ -37,24 +40,23 @@ def create_app(service: Service) -> ASGIApp:
     app.state.tokenizer_manager = service.tokenizer_manager
     app.state.template_manager = service.template_manager
     app.state.scheduler_infos = service.scheduler_infos
-    routers = (*(() if args.grpc_mode else API_ROUTERS), operations.router)
-    for router in routers:
-        app.include_router(router)
 
-    admin_paths = list(path_patterns(native.admin_router).values())
-    guarded: ASGIApp = Guard(app, service, admin_paths, _error_reply)
+    # A plug-in's routes come first, so that no route of a later release can take their place.
+    added, table = Routes(app), RouteTable()
+    service.tokenizer_manager.add_routes(added)
+    table.add(app.routes, "api")
+    builtin = (*(() if args.grpc_mode else API_ROUTERS), operations.router)
+    for router in (added.admin, added.open, *builtin):
+        app.include_router(router)
+        is_admin = router is added.admin or router is native.admin_router
+        table.add(router.routes, "admin" if is_admin else "open" if router is added.open else "api")
+
+    guarded: ASGIApp = Guard(app, service, table, _error_reply)
     if args.allowed_origins:
         guarded = CORSMiddleware(
             guarded, args.allowed_origins, allow_methods=["*"], allow_headers=["*"]
         )
-    if service.metrics:
-        return _CountReplies(guarded, service, path_patterns(*routers))
-    return guarded
-
-
-def path_patterns(*routers: APIRouter) -> dict[str, re.Pattern[str]]:
-    routes = [route for router in routers for route in iter_route_contexts(router.routes)]
-    return {route.path: route.path_regex for route in routes if route.path}
+    return partial(_report_reply, guarded, service, table)
 
 
 def _describe(app: FastAPI) -> dict[str, Any]:
@@ -64,6 +66,7 @@ def _describe(app: FastAPI) -> dict[str, Any]:
 
 
 def _error_reply(scope: Scope, error: RequestError) -> Response:
+    scope["refusal"] = error.status, error.message
     if scope["path"].startswith("/v1/messages"):
         reply = json_response(anthropic.error_body(error), error.status)
     else:
@@ -74,36 +77,39 @@ def _error_reply(scope: Scope, error: RequestError) -> Response:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        return _error_reply(request.scope, error)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         reply = _error_reply(request.scope, RequestError(message, status=error.status_code))
         reply.headers.update(error.headers or {})
         return reply
-    return _error_reply(
-        request.scope, RequestError("internal error; see the server's log", status=500)
-    )
+    if isinstance(error, RequestValidationError):  # of a plug-in's route
+        first = error.errors()[0]
+        name = ".".join(map(str, first["loc"]))[:200]
+        error = field_error(name, f"is not valid: {first['msg']}")
+    return _error_reply(request.scope, as_refusal(error))
 
 
-class _CountReplies:
-    def __init__(
-        self, app: ASGIApp, service: Service, endpoints: dict[str, re.Pattern[str]]
-    ) -> None:
-        self._app = app
-        self._service = service
-        self._endpoints = endpoints
+async def _report_reply(
+    app: ASGIApp, service: Service, table: RouteTable, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Count every reply, and log each that refuses or fails, whoever made it."""
+    method, path, status = scope["method"], scope["path"], 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_count(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._count(scope, message["status"])
-            await send(message)
+    async def send_and_note(message: Message) -> None:
+        nonlocal status
+        if message["type"] == "http.response.start":
+            scope["reply_status"] = status = message["status"]
+            if service.metrics and service.is_warm:
+                service.metrics.count_http(table.find(method, path).path, method, status)
+        elif status >= 400:
+            cause = bytes(message.get("body", b"")[:MAX_CAUSE_CHARS]).decode(errors="replace")
+            scope.setdefault("refusal", (status, cause.strip()))
+        await send(message)
 
-        await self._app(scope, receive, send_and_count)
-
-    def _count(self, scope: Scope, status: int) -> None:
-        if self._service.metrics and self._service.is_warm:
-            path = scope["path"]
-            matches = (name for name, pattern in self._endpoints.items() if pattern.match(path))
-            self._service.metrics.count_http(next(matches, "other"), scope["method"], status)
+    try:
+        await app(scope, receive, send_and_note)
+    finally:
+        status, cause = scope.get("refusal", (0, ""))
+        is_a_probes_answer = status == 503 and path in OPEN_PATHS
+        if status >= 400 and status != CLIENT_LEFT and not is_a_probes_answer:
+            log_refusal(f"{method} {path}", (scope["client"] or ("",))[0], status, cause)

@@ -1,84 +1,92 @@
-"""The checks that every HTTP request passes before it reaches a route."""
+"""What every HTTP request passes before it reaches a route or a plug-in's middleware."""
 
-import ipaddress
-import re
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from treadle import limits
 from treadle.errors import RequestError
 from treadle.server import page
-from treadle.server.body_budget import BodyBudget
+from treadle.server.http import client_left
+from treadle.server.origins import Origins
+from treadle.server.refusals import as_refusal
+from treadle.server.routes import RouteTable
 from treadle.server.service import Service
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", *page.FILES})
-Headers = dict[bytes, bytes]
 
 
 class Guard:
-    """Origin, key and drain. It is plain ASGI and leaves `send` alone, so streams pay nothing."""
+    """Origin, key, drain and the body's limits. It leaves `send` alone: streams pay nothing."""
 
     def __init__(
         self,
         app: ASGIApp,
         service: Service,
-        admin_paths: Sequence[re.Pattern[str]],
+        routes: RouteTable,
         refuse: Callable[[Scope, RequestError], ASGIApp],
     ) -> None:
         self._app = app
         self._service = service
-        self._admin_paths = admin_paths
+        self._routes = routes
         self._refuse = refuse
-        self._origins = frozenset(service.server_args.allowed_origins)
-        self._is_local = _is_loopback(service.server_args.host)
-        self._bodies = BodyBudget(service.server_args.tokenizer_worker_num)
+        self._origins = Origins(service.server_args)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_again() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
         with ExitStack() as stack:
-            app = self._app
-            scope["count_body"] = stack.enter_context(self._bodies.claim())
             try:
-                self._check(scope, stack)
-            except RequestError as error:
-                app = self._refuse(scope, error)
-            await app(scope, receive, send)
+                async with self._service.until_cut_off():
+                    unread = [await self._admit(Request(scope, receive), stack)]
+                    await self._app(scope, receive_again, send)
+            # Starlette answers what a middleware raises, and then raises it again.
+            except (RequestError, MemoryError, HTTPException) as error:
+                if "reply_status" not in scope:
+                    await self._refuse(scope, as_refusal(error))(scope, receive, send)
 
-    def _check(self, scope: Scope, stack: ExitStack) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
-        # The router's own patterns decide, so no spelling of a path gets around the admin key.
-        is_admin = any(pattern.match(path) for pattern in self._admin_paths)
-        self._check_origin(headers, is_admin)
-        if path not in OPEN_PATHS:
-            presented = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
-            self._service.keys.check(*presented, is_admin)
-            if not is_admin and path != "/metrics":  # operators still need these in a drain
-                stack.enter_context(self._service.admit())
+    async def _admit(self, request: Request, stack: ExitStack) -> bytes:
+        """Return the body. It is read here so that its limits hold whoever parses it."""
+        service, path = self._service, request.scope["path"]
+        address = request.client.host if request.client else ""
+        request.state.caller = caller = service.identify(request.headers.items(), address)
+        access = "open" if path in OPEN_PATHS else self._routes.find(request.method, path).access
+        request.state.access = access
+        is_admin = access == "admin"
+        has_key = bool(service.keys.needed(is_admin))
+        self._origins.check(request.method, caller.headers, is_admin, has_key)
+        if path in OPEN_PATHS:
+            return b""
+        if access != "open":
+            service.keys.check(dict(request.headers.items()), is_admin)
+        if not is_admin and path != "/metrics":  # operators still need these in a drain
+            stack.enter_context(service.admit())
+        return await self._read_body(request, stack.enter_context(service.bodies.claim()))
 
-    def _check_origin(self, headers: Headers, is_admin: bool) -> None:
-        if b"origin" in headers:
-            origin = headers[b"origin"].decode("latin-1").lower()
-            allowed = origin in self._origins or self._is_own(origin, headers)
-        else:  # a link or an image carries no origin, and a GET can flush the cache
-            origin = "another site"
-            allowed = not is_admin or not headers.get(b"sec-fetch-site", b"").endswith(b"-site")
-        if not allowed and "*" not in self._origins:
-            raise RequestError(
-                f"browsers on {origin} are refused: name the origin in --allowed-origins",
-                status=403,
-                code="origin_not_allowed",
-            )
-
-    def _is_own(self, origin: str, headers: Headers) -> bool:
-        host = headers.get(b"host", b"").decode("latin-1").lower()
-        if origin not in (f"http://{host}", f"https://{host}"):
-            return False
-        # Any site can point its own name at 127.0.0.1.
-        return not self._is_local or _is_loopback(re.sub(r":\d+$", "", host).strip("[]"))
+    async def _read_body(self, request: Request, count: Callable[[int], None]) -> bytes:
+        declared = request.headers.get("content-length", "")
+        _check_body_size(int(declared) if declared.isdecimal() else 0)
+        chunks, size, now = [], 0, asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout(limits.MAX_STALL_SECONDS) as patience:
+                async for chunk in request.stream():
+                    _check_body_size(size := size + len(chunk))
+                    count(size)
+                    chunks.append(chunk)
+                    patience.reschedule(now() + limits.MAX_STALL_SECONDS)
+        except ClientDisconnect:
+            raise client_left() from None
+        except TimeoutError:
+            problem = f"no more of the request body came for {limits.MAX_STALL_SECONDS} s"
+            raise RequestError(problem, status=408) from None
+        return b"".join(chunks)
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _check_body_size(size: int) -> None:
+    if size > limits.MAX_BODY_BYTES:
+        raise RequestError(f"the request body is over {limits.MAX_BODY_BYTES} bytes", status=413)

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
-from treadle import limits
 from treadle.errors import RequestError
 from treadle.frontend.fields import Body, parse, shown
 from treadle.frontend.inputs import TRACE_HEADERS
@@ -22,6 +21,7 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 logger = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499
 _INLINE_BYTES = 2**16
 _MAX_NOTED_FIELDS = 256
 _noted_fields: set[str] = set()
@@ -111,29 +111,10 @@ def error_response(error: RequestError) -> Response:
     return json_response(error_body(error), error.status)
 
 
-def client_left() -> RequestError:
-    return RequestError("the client closed the connection", status=499)
-
-
 async def _read_body(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    _check_body_size(int(declared) if declared.isdecimal() else 0)
-    chunks, size, now = [], 0, asyncio.get_running_loop().time
-    try:
-        async with asyncio.timeout(limits.MAX_STALL_SECONDS) as patience:
-            async for chunk in request.stream():
-                _check_body_size(size := size + len(chunk))
-                request.scope["count_body"](size)
-                chunks.append(chunk)
-                patience.reschedule(now() + limits.MAX_STALL_SECONDS)
-    except ClientDisconnect:
-        raise client_left() from None
-    except TimeoutError:
-        problem = f"no more of the request body came for {limits.MAX_STALL_SECONDS} s"
-        raise RequestError(problem, status=408) from None
-    return b"".join(chunks)
+    """The guard has it whole and within its limits. `request.body()` would keep a copy."""
+    return b"".join([chunk async for chunk in request.stream() if chunk])
 
 
-def _check_body_size(size: int) -> None:
-    if size > limits.MAX_BODY_BYTES:
-        raise RequestError(f"the request body is over {limits.MAX_BODY_BYTES} bytes", status=413)
+def client_left() -> RequestError:
+    return RequestError("the client closed the connection", status=CLIENT_LEFT)

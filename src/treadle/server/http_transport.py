@@ -1,11 +1,14 @@
 """The HTTP transport, on uvicorn."""
 
 import asyncio
+import sys
 import time
 from functools import partial
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from treadle import limits
 from treadle.server.app import create_app
@@ -26,7 +29,7 @@ class HttpTransport:
         config = uvicorn.Config(
             partial(_announce_close, create_app(service)),
             interface="asgi3",
-            http="httptools",
+            http=_DeclineUpgrades,
             ws="none",
             lifespan="off",  # the worker has the one lifespan, which gRPC shares
             log_config=None,
@@ -76,6 +79,35 @@ class HttpTransport:
                 self._unsent[state] = earlier.get(state, now)
                 if now - self._unsent[state] > limits.MAX_STALL_SECONDS:
                     connection.transport.abort()
+
+
+class _DeclineUpgrades(HttpToolsProtocol):
+    """Answers `Upgrade: h2c`, as curl and Java send it, over HTTP/1.1.
+
+    The parser takes whatever follows such a request's headers for the new protocol, body and all.
+    So the request is parsed again without that header, where uvicorn would start a WebSocket.
+    """
+
+    _resume_at: int | None = None
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        while self._resume_at is not None:
+            rest, self._resume_at = data[self._resume_at :], None
+            version = self.parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+            super().data_received(data := b"\r\n".join([*lines, b"", rest]))
+
+    def _should_upgrade(self) -> bool:
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def handle_websocket_upgrade(self) -> None:
+        upgrade = sys.exception()
+        assert isinstance(upgrade, httptools.HttpParserUpgrade)
+        [self._resume_at] = upgrade.args
 
 
 async def _announce_close(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

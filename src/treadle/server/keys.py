@@ -1,6 +1,7 @@
 """Who may call what."""
 
 import hmac
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from treadle.errors import RequestError
@@ -13,9 +14,14 @@ class Keys:
     api: str | None = field(repr=False)
     admin: str | None = field(repr=False)
 
-    def check(self, authorization: bytes, api_key: bytes, is_admin: bool) -> None:
-        """Raise `RequestError` unless one of these two headers' values holds the right key."""
-        needed = (self.admin or self.api) if is_admin else self.api
+    def needed(self, is_admin: bool) -> str | None:
+        return (self.admin or self.api) if is_admin else self.api
+
+    def check(self, headers: Mapping[str, str], is_admin: bool) -> None:
+        """Raise `RequestError` unless one of the two headers for it holds the right key."""
+        needed = self.needed(is_admin)
+        sent = (headers.get(name, "") for name in ("authorization", "x-api-key"))
+        authorization, api_key = (value.encode("latin-1", "replace") for value in sent)
         scheme, _, token = authorization.strip().partition(b" ")
         presented = (token.strip() if scheme.lower() == b"bearer" else b"", api_key)
         if needed and not any(hmac.compare_digest(key, needed.encode()) for key in presented):

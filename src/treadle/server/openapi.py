@@ -57,9 +57,11 @@ def describe(app: FastAPI) -> Schema:
             if body := bodies.get(path):
                 required, content = bool(fields_of(body).required), schemas.content(body)
                 operation["requestBody"] = {"required": required, "content": content}
-    # FastAPI's own components describe its 422 replies, which no route here gives.
+    added = document.get("components", {}).get("schemas", {})  # for a plug-in's routes
+    for name in ("HTTPValidationError", "ValidationError"):  # no route here answers 422
+        added.pop(name, None)
     document["components"] = {
-        "schemas": schemas.components,
+        "schemas": added | schemas.components,
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     }
     document["security"] = [{"key": []}, {}]

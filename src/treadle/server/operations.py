@@ -40,12 +40,15 @@ async def metrics(request: Request) -> Response:
     service: Service = request.app.state.service
     if not service.metrics:
         raise RequestError("start the server with --enable-metrics to get metrics", status=404)
-    load = await _probe(service, min(service.health_timeout, _SECONDS_FOR_GAUGES))
-    return Response(service.metrics.render(load), media_type="text/plain; version=0.0.4")
+    values = await service.peers.live_values()
+    timeout = min(service.health_timeout, _SECONDS_FOR_GAUGES)
+    load = await _probe(service, timeout, with_live_values=True)
+    return Response(service.metrics.render(load, values), media_type="text/plain; version=0.0.4")
 
 
-async def _probe(service: Service, timeout: float) -> Load | None:
+async def _probe(service: Service, timeout: float, with_live_values: bool = False) -> Load | None:
     try:
-        return await asyncio.wait_for(get_load(service.tokenizer_manager), timeout)
+        async with asyncio.timeout(timeout):
+            return await get_load(service.tokenizer_manager, with_live_values)
     except (TimeoutError, UnavailableError):
         return None

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from treadle.errors import RequestError
 from treadle.frontend.generation import Generation
 from treadle.server.http import client_left, encode_json, error_body
+from treadle.server.refusals import as_refusal
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -62,11 +63,11 @@ class EventStream(Response):
         async with self._generation, aclosing(self._events):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
-                await _while_connected(receive, self._stream(send, interval))
+                await _while_connected(receive, self._stream(scope, send, interval))
             except RequestError:  # the client has left
                 return
 
-    async def _stream(self, send: Send, keepalive_interval: float) -> None:
+    async def _stream(self, scope: Scope, send: Send, keepalive_interval: float) -> None:
         now = asyncio.get_running_loop().time
         self._sent_at = now()
         keepalive = asyncio.create_task(self._keep_alive(send, keepalive_interval))
@@ -76,11 +77,11 @@ class EventStream(Response):
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
                     self._sent_at = now()
-        except RequestError as error:
-            last = self._on_error(error)
-        except Exception:
-            logger.exception("A stream failed")
-            last = self._on_error(RequestError("internal error; see the server's log", status=500))
+        except Exception as error:
+            if (refusal := as_refusal(error)) is not error:
+                logger.exception("A stream failed")
+            scope["refusal"] = refusal.status, refusal.message  # for the log
+            last = self._on_error(refusal)
         finally:
             keepalive.cancel()
         await send({"type": "http.response.body", "body": last})

@@ -12,7 +12,8 @@ from prometheus_client import Counter, Histogram, generate_latest, values
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from treadle.messages import Load
+from treadle.messages import LiveValue, Load
+from treadle.telemetry.live_values import summed
 from treadle.telemetry.records import RequestRecord
 
 _REQUEST_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 2, 4, 8, 20, 40, 80, 200, 400, 2400)
@@ -84,10 +85,13 @@ class Metrics:
         self._http_requests.labels(endpoint, method).inc()
         self._http_responses.labels(endpoint, method, status).inc()
 
-    def render(self, load: Load | None) -> bytes:
+    def render(self, load: Load | None, workers_values: list[LiveValue]) -> bytes:
         """All workers' metrics. Without `load`, the gauges are absent instead of stale."""
         stored = MultiProcessCollector(None, self._folder).collect()  # type: ignore[no-untyped-call]
-        return generate_latest(_Snapshot([*stored, *(self._from_load(load) if load else ())]))
+        added = self._from_plugins([*workers_values, *(load.live_values if load else ())])
+        return generate_latest(
+            _Snapshot([*stored, *(self._from_load(load) if load else ()), *added])
+        )
 
     def close(self) -> None:
         """Give the library back to the program, since the folder is about to go."""
@@ -114,6 +118,17 @@ class Metrics:
             family = kind(f"{self._prefix}:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
+
+    def _from_plugins(self, live_values: list[LiveValue]) -> list[Metric]:
+        families: dict[str, Metric] = {}
+        own = {"model_name": self._model_name}
+        for one in summed(LiveValue(it.name, it.value, it.labels | own) for it in live_values):
+            name = f"{self._prefix}:plugin_{one.name}"  # so that it can be none of ours
+            if name not in families:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                families[name] = kind(name, "From a plug-in")
+            families[name].add_sample(name, one.labels, one.value)
+        return list(families.values())
 
     def _observe_gaps(self, seconds: float, count: int) -> None:
         for _ in range(count):

@@ -1,15 +1,22 @@
-"""What every gRPC call passes through: the key, the drain, and errors as status codes."""
+"""What every gRPC call passes through: the key, the drain, the body budget and status codes."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from treadle import limits
 from treadle.errors import RequestError
+from treadle.server.refusals import as_refusal, log_refusal
 from treadle.server.service import Service
+
+logger = logging.getLogger(__name__)
 
 _SERVICE = "/sglang.grpc.scheduler.SglangScheduler"
 _OPEN = {
@@ -32,7 +39,10 @@ _MAX_DETAILS_CHARS = 600  # they travel in a header, percent-encoded
 
 
 class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Every method is closed unless it is listed as open."""
+    """Every method is closed unless it is listed as open.
+
+    To gRPC each is a stream of bytes both ways, so no message is read or parsed before its checks.
+    """
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -40,48 +50,78 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        handler, method = await continuation(handler_call_details), handler_call_details.method
-        if handler is None or method in _OPEN:
-            return handler
+        handler = await continuation(handler_call_details)
+        serve = partial(self._serve, handler_call_details.method, handler)
+        serializer = handler and handler.response_serializer
+        return grpc.stream_stream_rpc_method_handler(serve, None, serializer)
 
-        async def guarded_call(request: Any, context: Any) -> Any:
-            async with self._guarded(method, context):
-                return await handler.unary_unary(request, context)
-
-        async def guarded_stream(request: Any, context: Any) -> None:
-            behaviour = handler.unary_stream or handler.stream_stream
-            # Writing here, instead of yielding, lets a dropped call close its generator at once.
-            async with self._guarded(method, context), aclosing(behaviour(request, context)) as out:
-                async for response in out:
-                    await _write(context, response)
-
-        codecs = handler.request_deserializer, handler.response_serializer
-        if not handler.response_streaming:
-            return grpc.unary_unary_rpc_method_handler(guarded_call, *codecs)
-        if handler.request_streaming:
-            return grpc.stream_stream_rpc_method_handler(guarded_stream, *codecs)
-        return grpc.unary_stream_rpc_method_handler(guarded_stream, *codecs)
-
-    @asynccontextmanager
-    async def _guarded(self, method: str, context: Any) -> AsyncIterator[None]:
+    async def _serve(self, method: str, handler: Any, frames: Any, context: Any) -> None:
+        address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         try:
-            async with AsyncExitStack() as stack:
-                metadata = dict(context.invocation_metadata())
-                bearer, key = metadata.get("authorization", ""), metadata.get("x-api-key", "")
-                self._service.keys.check(bearer.encode(), key.encode(), method in _ADMIN)
-                if method not in _ADMIN:  # operators still need those in a drain
-                    stack.enter_context(self._service.admit())
-                yield
-        except RequestError as error:
-            other = grpc.StatusCode.INTERNAL if error.status >= 500 else _CODES[400]
-            await context.abort(_CODES.get(error.status, other), error.message[:_MAX_DETAILS_CHARS])
+            async with self._service.until_cut_off(), AsyncExitStack() as stack:
+                self._admit(method, context, address, stack)
+                if handler is None:
+                    raise RequestError("there is no such method", status=501)
+                messages = _parsed(
+                    frames, handler, stack.enter_context(self._service.bodies.claim())
+                )
+                await self._answer(handler, messages, context)
+        except Exception as error:
+            if context.done():  # the client has left
+                return
+            if (refusal := as_refusal(error)) is not error:
+                logger.exception("A call failed")
+            other = grpc.StatusCode.INTERNAL if refusal.status >= 500 else _CODES[400]
+            code = _CODES.get(refusal.status, other)
+            log_refusal(method, address, code.name, refusal.message)
+            await context.abort(code, refusal.message[:_MAX_DETAILS_CHARS])
+
+    def _admit(self, method: str, context: Any, address: str, stack: AsyncExitStack) -> None:
+        texts = [pair for pair in context.invocation_metadata() if isinstance(pair[1], str)]
+        self._service.identify(texts, address)
+        if method not in _OPEN:
+            self._service.keys.check(dict(texts), method in _ADMIN)
+            if method not in _ADMIN:  # operators still need those in a drain
+                stack.enter_context(self._service.admit())
+
+    async def _answer(self, handler: Any, messages: AsyncIterator[Any], context: Any) -> None:
+        request: Any = messages
+        if not handler.request_streaming:
+            async with _patience("the request did not arrive in"):
+                request = await anext(messages, None)
+            if request is None:
+                size = limits.MAX_BODY_BYTES  # gRPC itself has refused one that is larger
+                raise RequestError(f"the call has no message of at most {size} bytes")
+        if not handler.response_streaming:
+            return await _write(context, await handler.unary_unary(request, context))
+        behaviour = handler.unary_stream or handler.stream_stream
+        # Writing here, instead of yielding, lets a dropped call close its generator at once.
+        async with aclosing(behaviour(request, context)) as responses:
+            async for response in responses:
+                await _write(context, response)
+
+
+async def _parsed(
+    frames: AsyncIterator[bytes], handler: Any, count: Callable[[int], None]
+) -> AsyncIterator[Any]:
+    async for frame in frames:
+        count(len(frame))
+        try:
+            yield handler.request_deserializer(frame)
+        except DecodeError:
+            raise RequestError("the bytes are not a message of this method's type") from None
 
 
 async def _write(context: Any, response: Any) -> None:
-    """A client that reads nothing would hold its reply in our memory for ever."""
+    async with _patience("none of the reply was read for"):
+        await context.write(response)
+
+
+@asynccontextmanager
+async def _patience(problem: str) -> AsyncIterator[None]:
+    """A client that stalls would hold its request or its reply in our memory for ever."""
     try:
         async with asyncio.timeout(limits.MAX_STALL_SECONDS):
-            await context.write(response)
+            yield
     except TimeoutError:
-        problem = f"none of the reply was read for {limits.MAX_STALL_SECONDS} s"
-        raise RequestError(problem, status=408) from None
+        raise RequestError(f"{problem} {limits.MAX_STALL_SECONDS} s", status=408) from None

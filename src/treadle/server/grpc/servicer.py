@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import grpc
 from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
@@ -148,7 +147,7 @@ class HealthServicer:
     async def Check(self, request: Any, context: Any) -> Any:
         status = await self._status(request.service)
         if status == "SERVICE_UNKNOWN":
-            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
+            raise RequestError("there is no such service", status=404)
         return health_pb2.HealthCheckResponse(status=status)
 
     async def List(self, request: Any, context: Any) -> Any:

@@ -13,6 +13,7 @@ from treadle.server.grpc.guard import Guard
 from treadle.server.grpc.servicer import SERVICE_NAME, HealthServicer, SchedulerServicer
 from treadle.server.port import authority, reachable_host
 from treadle.server.service import Service
+from treadle.server.warmup_token import warmup_headers
 
 _FLUSH_SECONDS = 0.5
 
@@ -55,7 +56,7 @@ def warm_up(server_args: ServerArgs) -> None:
         tokenized=pb.TokenizedInput(input_ids=[0]),
         sampling_params=pb.SamplingParams(max_new_tokens=4),
     )
-    metadata = [("authorization", f"Bearer {server_args.api_key}")] if server_args.api_key else []
+    metadata = list(warmup_headers(server_args).items())
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
         try:
             list(stubs.SglangSchedulerStub(channel).Generate(request, metadata=metadata))

@@ -19,6 +19,7 @@ from treadle.server.lifecycle.signals import StopSignals
 from treadle.server.lifecycle.summary import listening_line, summary_lines
 from treadle.server.lifecycle.worker import Worker
 from treadle.server.service import SHUTTING_DOWN
+from treadle.server.warmup_token import WARMUP_TOKEN
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ class Server:
     ) -> None:
         self._args = launched.tokenizer_manager.server_args
         self._scheduler_infos = launched.scheduler_infos
-        self._local = Worker(launched.tokenizer_manager, launched.template_manager)
+        self._local = Worker(
+            launched.tokenizer_manager, launched.template_manager, 0, self._end_stuck_worker
+        )
         self._children = children
         self._supervisor = supervisor
         self._marks = marks
@@ -71,7 +74,7 @@ class Server:
     async def _open(self) -> None:
         step = "opening the port"
         try:
-            await self._broadcast("start", self._scheduler_infos)
+            await self._broadcast("start", self._scheduler_infos, WARMUP_TOKEN)
             self._marks["workers"] = time.monotonic()
             logger.info("%s", listening_line(self._args))
             step = "warm-up"
@@ -92,6 +95,10 @@ class Server:
                 logger.exception("The cause of the failure in %s:", step)
             reason = str(error) if ours else f"{type(error).__name__}: {error}"
             self._supervisor.fail(EngineError(f"{step} failed: {reason}"))
+
+    def _end_stuck_worker(self, problem: str) -> None:
+        """Its clients would wait for ever, and only its end closes their connections."""
+        self._supervisor.fail(EngineError(f"{problem} (see --watchdog-timeout)"))
 
     async def _broadcast(self, method: str, *arguments: object) -> None:
         """Run one of `Worker`'s steps everywhere. If a worker dies in it, the supervisor knows."""

@@ -60,7 +60,9 @@ def launch_server(
             for number, child in enumerate(children, 1):
                 reply_address = f"{port_args.tokenizer_worker_ipc_name}-{number}"
                 own_ports = replace(port_args, tokenizer_ipc_name=reply_address)
-                child.send(partial(run_worker, init_tokenizer_manager_func, planned, own_ports))
+                child.send(
+                    partial(run_worker, init_tokenizer_manager_func, planned, own_ports, number)
+                )
             import_transports(planned)
 
         launched = launch_subprocesses(

@@ -6,6 +6,7 @@ from contextlib import closing
 from treadle.args.server_args import ServerArgs
 from treadle.errors import EngineError
 from treadle.server.port import reachable_host
+from treadle.server.warmup_token import warmup_headers
 
 
 def execute_warmup(server_args: ServerArgs) -> bool:
@@ -18,10 +19,9 @@ def execute_warmup(server_args: ServerArgs) -> bool:
     from http.client import HTTPConnection
 
     body = {"text": "Hello", "sampling_params": {"max_new_tokens": 2, "temperature": 0}}
-    headers = {"Authorization": f"Bearer {server_args.api_key}"} if server_args.api_key else {}
     host = reachable_host(server_args.host)
     with closing(HTTPConnection(host, server_args.port)) as connection:
-        connection.request("POST", "/generate", json.dumps(body), headers)
+        connection.request("POST", "/generate", json.dumps(body), warmup_headers(server_args))
         reply = connection.getresponse()
         content = reply.read().decode(errors="replace")
     if reply.status != 200:

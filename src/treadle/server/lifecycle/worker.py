@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import gc
 import importlib
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -18,6 +19,7 @@ from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.launch.front_end import front_end
 from treadle.launch.hooks import InitTokenizerManager
 from treadle.launch.threads import in_daemon_thread
+from treadle.server.peers import Peers
 from treadle.server.service import Service
 from treadle.telemetry.logs import configure_logging
 
@@ -33,17 +35,24 @@ class Worker:
     """Its steps are `start`, `mark_warm`, `drain` and `stop`. A signal or a death skips ahead."""
 
     def __init__(
-        self, tokenizer_manager: TokenizerManager, template_manager: TemplateManager
+        self,
+        tokenizer_manager: TokenizerManager,
+        template_manager: TemplateManager,
+        number: int,
+        on_stuck_peer: Callable[[str], None] | None = None,
     ) -> None:
+        self._number, self._on_stuck_peer = number, on_stuck_peer
         self._manager = tokenizer_manager
         self._service = Service(tokenizer_manager, template_manager)
         self._observers: list[Observer] = []
         self._stack = AsyncExitStack()
 
-    async def start(self, scheduler_infos: list[dict[str, Any]]) -> None:
+    async def start(self, scheduler_infos: list[dict[str, Any]], warmup_token: str) -> None:
         """Tracing, metrics and the transports with their keys, for any number of workers."""
         service, args = self._service, self._service.server_args
         service.scheduler_infos += scheduler_infos
+        service.warmup_token = warmup_token
+        service.peers = self._stack.enter_context(closing(Peers(self._manager, self._number)))
         self._observers = await self._stack.enter_async_context(front_end(self._manager))
         if args.enable_metrics:
             from treadle.telemetry.metrics import Metrics
@@ -63,7 +72,10 @@ class Worker:
 
     async def mark_warm(self) -> None:
         self._manager.observers += self._observers  # only now, so that warm-up is not counted
-        self._service.is_warm = True
+        self._service.is_warm, self._service.warmup_token = True, ""
+        self._stack.callback(
+            asyncio.create_task(self._service.peers.watch(self._on_stuck_peer)).cancel
+        )
         gc.freeze()  # later collections skip all that was loaded, so they cannot stall a stream
 
     async def drain(self) -> None:
@@ -72,6 +84,8 @@ class Worker:
     async def stop(self, reason: str) -> None:
         self._manager.fail_all(reason, final=True)
         await self._service.drain(_SECONDS_TO_SEND_ERRORS)
+        self._service.cut_off()
+        await self._service.drain(_SECONDS_TO_SEND_ERRORS / 4)
         await self._stack.aclose()
         self._manager.close()
 
@@ -92,13 +106,14 @@ def run_worker(
     init_tokenizer_manager_func: InitTokenizerManager,
     server_args: ServerArgs,
     port_args: PortArgs,
+    number: int,
     parent: ParentProcess,
 ) -> None:
     """The life of every worker but the first."""
     configure_logging(server_args.log_level)
     import_transports(server_args)
     managers = init_tokenizer_manager_func(server_args, port_args)
-    uvloop.run(_serve_calls(Worker(*managers), parent))
+    uvloop.run(_serve_calls(Worker(*managers, number), parent))
 
 
 async def _serve_calls(worker: Worker, parent: ParentProcess) -> None:

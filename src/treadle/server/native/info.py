@@ -8,6 +8,7 @@ from msgspec import Meta
 from treadle.frontend import operations
 from treadle.frontend.fields import Body, parse
 from treadle.server import http
+from treadle.server.service import Service
 
 router = APIRouter()
 
@@ -23,8 +24,11 @@ async def model_info(request: Request) -> Response:
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
     """The resolved arguments and the scheduler's state."""
-    manager, scheduler_infos = http.get_manager(request), request.app.state.scheduler_infos
-    return http.json_response(await operations.server_info(manager, scheduler_infos))
+    service: Service = request.app.state.service
+    manager, values = service.tokenizer_manager, await service.peers.live_values()
+    return http.json_response(
+        await operations.server_info(manager, service.scheduler_infos, values)
+    )
 
 
 @router.get("/get_load")

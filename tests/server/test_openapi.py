@@ -34,6 +34,8 @@ EXAMPLES = {
     "ebnf": ['root ::= "yes" | "no"'],
     "lark": ['start: "yes" | "no"'],
     "structural_tag": [{"triggers": ["a"], "structures": STRUCTURES}],
+    **{key: ['{"type": "boolean"}', {}] for key in ("json", "guided_json")},
+    **{key: ['root ::= "yes" | "no"'] for key in ("grammar", "guided_grammar")},
     "structures": [STRUCTURES],
     "triggers": [["a"]],
 }
@@ -41,7 +43,7 @@ EXAMPLES = {
 BEYOND_SCHEMAS = re.compile(
     "needs one of|needs the last message|has no message|no tool to call|tools named"
     r"|needs \w+ to be true|not in tools|is empty|is too long|paused_requests|rid has 1026"
-    "|like the query|is needed"
+    "|like the query|is needed|reads only text"
 )
 
 

@@ -60,6 +60,7 @@ class Chat:
     allowed_tools: list[str] | None = None  # the names that may be called; None is all of them
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
+    add_generation_prompt: bool = True  # a continued message never gets one
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     # Template variables that stand for an API's own fields. A template may refuse their values.
     template_hints: dict[str, Any] = field(default_factory=dict)

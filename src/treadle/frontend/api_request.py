@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 from msgspec import Meta
 
 from treadle.chat.conversation import Chat, Tool
+from treadle.frontend.extra_fields import ExtraFields, set_grammar
 from treadle.frontend.fields import Body, field_error, fields_of, shown
 from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts
 from treadle.frontend.sampling_params import JsonGrammar, SharedSampling
-from treadle.frontend.shapes import Unsupported
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _TOOL_NAME = Meta(
 )
 
 
-class ApiRequest(SharedSampling):
+class ApiRequest(ExtraFields):
     PROMPT_NAME: ClassVar[str]  # what errors call the prompt
     # This API's further sampling fields, and their names in `SamplingParams`. The last one wins.
     SAMPLING_ALIASES: ClassVar[dict[str, str]]
@@ -37,10 +37,8 @@ class ApiRequest(SharedSampling):
     priority: Priority = 0
     cache_salt: Name = ""
     extra_key: Name = ""
-    lora_path: Unsupported = None
-    return_hidden_states: Unsupported = None
-    data_parallel_rank: Unsupported = None
-    session_params: Unsupported = None
+    user: Any = None  # only plug-ins read it, so no value is an error
+    safety_identifier: Any = None  # OpenAI's newer name for it
 
     @classmethod
     def deferred_fields(cls) -> Collection[str]:
@@ -58,13 +56,17 @@ class ApiRequest(SharedSampling):
                 params[key], names[key] = raw[alias], alias
         if params.get("top_p") == 0:
             params |= {"top_p": 1, "top_k": 1}
-        return GenerateInput(
+        user = self.user or self.safety_identifier
+        request = GenerateInput(
             sampling_params=params,
             field_names=names,
             stream=self.stream,
             priority=self.priority,
             cache_salt=join_salts(self.cache_salt, self.extra_key),
+            user=str(user) if user and isinstance(user, str | int) else None,
         )
+        self.add_extras(request)
+        return request
 
 
 class NamedSchema(Body):
@@ -75,10 +77,7 @@ class NamedSchema(Body):
 
 def set_schema(request: GenerateInput, name: str, schema: object) -> None:
     """Hold the reply to `schema`, which the client gave as the field `name`."""
-    if "json_schema" in request.sampling_params:
-        raise field_error(name, "cannot be used together with json_schema")
-    request.sampling_params["json_schema"] = schema
-    request.field_names["json_schema"] = name
+    set_grammar(request, name, "json_schema", schema)
 
 
 class Part(Protocol):

@@ -161,8 +161,8 @@ def bad_token_id(name: str, value: object, vocab_size: int) -> RequestError:
 
 def _read(shape: Shape, value: Any, name: str, ignored: list[str] | None = None) -> Any:
     kind = shape.kind
-    if shape.refusal and (any(value) if isinstance(value, list) else value):
-        raise field_error(name, shape.refusal)
+    if shape.refusal and not shape.refusal.is_neutral(value):
+        raise field_error(name, shape.refusal.reason)
     if shape.is_deferred:
         return value
     if value is None and shape.is_struct:

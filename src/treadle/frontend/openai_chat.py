@@ -26,6 +26,7 @@ class ChatCompletion(OpenAIReply):
         super().__init__(started.generation, body, args, kind, reply_id)
         self._started = started
         self._stream_reasoning = body.stream_reasoning
+        self._include_reasoning = body.include_reasoning
         self._usage: Json = {}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -41,7 +42,8 @@ class ChatCompletion(OpenAIReply):
             delta: Json = {}
             for event in events:
                 calls_begun[reply.index] += event.type == "start" and event.block.kind == "call"
-                _add_event(delta, event, calls_begun[reply.index] - 1, self._stream_reasoning)
+                if self._include_reasoning or event.block.kind != "reasoning":
+                    _add_event(delta, event, calls_begun[reply.index] - 1, self._stream_reasoning)
             choice = await convert(partial(_choice, started, reply, logprobs), logprobs)
             if reply.finish and delta:  # some clients read no further delta once they see the end
                 yield chunk(choice | {"finish_reason": None, "matched_stop": None}, delta)
@@ -57,7 +59,8 @@ class ChatCompletion(OpenAIReply):
 
     def whole(self) -> Json:
         choices = [
-            _choice(self._started, reply, reply.logprobs) | {"message": _message(reply)}
+            _choice(self._started, reply, reply.logprobs)
+            | {"message": _message(reply, self._include_reasoning)}
             for reply in self._started.replies
         ]
         return self._envelope | {"choices": choices, "usage": self._usage}
@@ -72,7 +75,7 @@ async def start_chat_completion(
     is_large: bool = False,
 ) -> ChatCompletion:
     """`caller` holds the fields of `GenerateInput` that come from outside the body."""
-    reply_id = body.rid or new_id("chatcmpl-")
+    reply_id = body.rid or body.request_id or new_id("chatcmpl-")
     settings = replace(body.to_input(), rid=reply_id, **caller)
     chat = await asyncio.to_thread(body.to_chat) if is_large else body.to_chat()
     started = await start_chat(manager, templates, chat, settings)
@@ -108,13 +111,13 @@ def _choice(started: ChatGeneration, reply: Reply, logprobs: list[TokenLogprob])
     return choice
 
 
-def _message(reply: Reply) -> Json:
+def _message(reply: Reply, include_reasoning: bool) -> Json:
     calls, reasoning = reply.calls, reply.text("reasoning")
     message: Json = {
         "role": "assistant",
         "content": reply.text("content") or (None if calls else ""),
     }
-    if reasoning:
+    if reasoning and include_reasoning:
         message["reasoning"] = message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = [_tool_call(call, call.text) for call in calls]

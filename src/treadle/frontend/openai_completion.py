@@ -31,6 +31,7 @@ _Batch = Annotated[
     ),
 ]
 _ANY_PROMPT = Meta(description="a string, a list of token ids, or a list of either")
+_ALWAYS_ADDED = Refused("cannot be turned off: send token ids, which get no BOS added", bool)
 _NO_SUFFIX = Refused("is not supported: write the model's own markers into the prompt")
 
 
@@ -41,13 +42,10 @@ class CompletionRequest(CompletionSettings):
     rid: Deferred[Name | list[Name]] = ""  # one for all prompts, or one for each
     echo: bool = False
     logprobs: TopLogprobs | None = None
-    best_of: Annotated[int, Meta(ge=1)] = 1
     suffix: Annotated[Any, _NO_SUFFIX] = None
+    add_special_tokens: Annotated[Any, _ALWAYS_ADDED] = None
 
     def to_inputs(self, reply_id: str, caller: Mapping[str, Any]) -> list[GenerateInput]:
-        if self.best_of not in (1, self.n):
-            problem = "is not supported: ask for n replies with logprobs, and choose"
-            raise self.field_error("best_of", problem)
         settings = replace(self.to_input(), **caller)
         settings.sampling_params.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
         settings.return_logprob = self.logprobs is not None
@@ -108,7 +106,7 @@ async def start_completion(
     is_large: bool = False,
 ) -> Completion:
     """`caller` holds the fields of `GenerateInput` that come from outside the body."""
-    reply_id = body.rid if isinstance(body.rid, str) and body.rid else new_id("cmpl-")
+    reply_id = (body.rid if isinstance(body.rid, str) else "") or body.request_id or new_id("cmpl-")
     to_inputs = partial(body.to_inputs, reply_id, caller)
     inputs = await asyncio.to_thread(to_inputs) if is_large else to_inputs()
     return Completion(await manager.submit(inputs), body, manager, reply_id)

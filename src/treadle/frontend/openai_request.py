@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from treadle.chat.conversation import Chat, Message, ToolCall, ToolChoice, read_arguments
+from treadle.chat.conversation import Chat, ToolChoice
 from treadle.frontend.api_request import (
     ApiRequest,
-    Content,
     Items,
     JsonSchema,
     NamedSchema,
@@ -18,12 +17,18 @@ from treadle.frontend.api_request import (
     check_continuation,
     check_tools,
     set_schema,
-    text_of,
 )
-from treadle.frontend.fields import Body, read
+from treadle.frontend.extra_fields import UseTokenize, set_grammar
+from treadle.frontend.fields import Body
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
-from treadle.frontend.sampling_params import Count, NumReplies, Stops
-from treadle.frontend.shapes import Deferred, Refused, Unsupported
+from treadle.frontend.openai_messages import Arguments as Arguments
+from treadle.frontend.openai_messages import ChatMessage, FunctionName, check_question
+from treadle.frontend.openai_messages import RefusalPart as RefusalPart
+from treadle.frontend.openai_messages import TextContent as TextContent
+from treadle.frontend.openai_messages import TextPart as TextPart
+from treadle.frontend.openai_messages import as_object as as_object
+from treadle.frontend.sampling_params import Count, NumReplies, Stops, TokenLimit
+from treadle.frontend.shapes import Deferred, Refused, Unsupported, refused_unless
 
 
 class TextFormat(Body):
@@ -62,19 +67,26 @@ class CompletionSettings(ApiRequest):
         "max_completion_tokens": "max_new_tokens",
         "min_tokens": "min_new_tokens",
         "n": "n",
+        "n_cmpl": "n",
         "stop": "stop",
     }
 
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     min_tokens: Count = 0
     n: NumReplies = 1
+    n_cmpl: NumReplies = 1  # llama-server's name
+    best_of: Annotated[int, Meta(ge=1)] = 1
+    request_id: Name = ""  # vLLM's name for `rid`
     stop: Stops = []
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = field(default_factory=StreamOptions)
 
     def to_input(self) -> GenerateInput:
         request = super().to_input()
+        if self.best_of not in (1, self.n):
+            problem = "is not supported: ask for n replies with logprobs, and choose"
+            raise self.field_error("best_of", problem)
         match self.response_format:
             case JsonObjectFormat(schema=schema):
                 set_schema(request, "response_format", schema or {"type": "object"})
@@ -82,93 +94,8 @@ class CompletionSettings(ApiRequest):
                 set_schema(request, spec.path_of("schema"), spec.schema)
             case StructuralTagFormat(structures=structures, triggers=triggers):
                 tags = {"structures": structures, "triggers": triggers}
-                request.sampling_params["structural_tag"] = tags
-                request.field_names["structural_tag"] = "response_format"
+                set_grammar(request, "response_format", "structural_tag", tags)
         return request
-
-
-class TextPart(Body):
-    type: Literal["text", "input_text", "output_text"] = "text"
-    text: str
-    annotations: Any = None
-    logprobs: Any = None
-
-    def as_text(self) -> str:
-        return self.text
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    refusal: str
-
-    def as_text(self) -> str:
-        return self.refusal
-
-
-_ONLY_TEXT = Meta(description="text (this server reads no images, audio or files)")
-TextContent = Content[Annotated[TextPart | RefusalPart, _ONLY_TEXT]]
-Arguments = str | dict[str, Any]
-
-
-class FunctionName(Body):
-    name: str
-
-
-class FunctionCall(FunctionName):
-    arguments: Arguments = ""
-
-
-def as_object(arguments: Arguments) -> dict[str, Any]:
-    return read_arguments(arguments) if isinstance(arguments, str) else arguments
-
-
-class ChatToolCall(Body):
-    type: Literal["function"] = "function"
-    id: str = ""
-    index: Any = None
-    function: FunctionCall
-
-
-class _ChatMessage(Body):
-    content: TextContent = ""
-    name: str | None = None
-    annotations: Any = None
-    audio: Unsupported = None
-    function_call: Unsupported = None
-
-
-class PromptMessage(_ChatMessage):
-    role: Literal["system", "developer", "user"]
-
-    def to_message(self) -> Message:
-        return Message(
-            "user" if self.role == "user" else "system", text_of(self.content), self.name
-        )
-
-
-class AssistantMessage(_ChatMessage):
-    role: Literal["assistant"]
-    refusal: Deferred[str] = ""  # beside `content` it may hold anything
-    reasoning_content: str = ""
-    reasoning: Deferred[str] = ""  # beside `reasoning_content` it may hold anything
-    tool_calls: Items[ChatToolCall] = []
-
-    def to_message(self) -> Message:
-        calls = [
-            ToolCall(call.id, call.function.name, as_object(call.function.arguments))
-            for call in self.tool_calls
-        ]
-        text = text_of(self.content) or read(str, self.refusal, self.path_of("refusal"))
-        reasoning = self.reasoning_content or read(str, self.reasoning, self.path_of("reasoning"))
-        return Message(self.role, text, self.name, reasoning, calls)
-
-
-class ToolMessage(_ChatMessage):
-    role: Literal["tool"]
-    tool_call_id: str = ""
-
-    def to_message(self) -> Message:
-        return Message(self.role, text_of(self.content), self.name, tool_call_id=self.tool_call_id)
 
 
 class Function(ToolSpec):
@@ -199,13 +126,19 @@ class AllowedFunctionsChoice(Body):
     allowed_tools: AllowedFunctions = field(default_factory=AllowedFunctions)
 
 
+class ChatReasoning(Body):
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+_NO_TEMPLATE = Refused("is not supported in a request: start the server with --chat-template")
 _Superseded = Annotated[Any, Refused("is not supported: use tools and tool_choice")]
 
 
 class ChatCompletionRequest(CompletionSettings):
     PROMPT_NAME = "messages"
 
-    messages: NonEmptyItems[PromptMessage | AssistantMessage | ToolMessage]
+    messages: NonEmptyItems[ChatMessage]
     rid: Name = ""
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -213,14 +146,30 @@ class ChatCompletionRequest(CompletionSettings):
     tool_choice: ToolChoice | ChosenFunction | AllowedFunctionsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: ChatReasoning = field(default_factory=ChatReasoning)
+    include_reasoning: bool = True
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    documents: Items[dict[str, Any]] = []
+    add_generation_prompt: bool = True
     continue_final_message: bool = False
     modalities: Deferred[Annotated[list[Literal["text"]], Meta(max_length=1)]] = []
     audio: Deferred[_Empty] = {}
     functions: _Superseded = None
     function_call: _Superseded = None
+    add_special_tokens: Annotated[Any, refused_unless(False)] = None
+    chat_template: Annotated[Any, _NO_TEMPLATE] = None
+    echo: Unsupported = None
+    input_ids: Annotated[Any, Refused("is not supported: use /v1/completions")] = None
+    return_meta_info: Annotated[Any, Refused("is not supported: use /generate")] = None
+    return_prompt_text: Annotated[Any, Refused("is not supported: use /apply-template")] = None
+    return_prompt_token_ids: UseTokenize = None
+    return_input_ids_in_sglext: UseTokenize = None
+    return_output_ids_in_sglext: UseTokenize = None
+    return_sampling_mask: Unsupported = None
+    task: Unsupported = None
 
     def __post_init__(self) -> None:
         if self.audio or self.modalities not in ([], ["text"]):
@@ -228,21 +177,26 @@ class ChatCompletionRequest(CompletionSettings):
 
     def to_input(self) -> GenerateInput:
         request = super().to_input()
-        request.rid = self.rid
         request.return_logprob, request.top_logprobs_num = self.logprobs, self.top_logprobs
         request.field_names |= {"return_logprob": "logprobs", "top_logprobs_num": "top_logprobs"}
         return request
 
     def to_chat(self) -> Chat:
+        if not self.tools:
+            check_question(self.messages)
+        documents = {"documents": self.documents} if self.documents else {}
         chat = Chat(
             messages=[message.to_message() for message in self.messages],
             tools=[tool.function.to_tool() for tool in self.tools],
             parallel_tool_calls=self.parallel_tool_calls,
             continue_final_message=self.continue_final_message,
-            template_kwargs=self.chat_template_kwargs,
-            separate_reasoning=self.separate_reasoning,
+            add_generation_prompt=self.add_generation_prompt,
+            template_kwargs=documents | self.chat_template_kwargs,
+            separate_reasoning=self.separate_reasoning and self.reasoning_format != "none",
         )
-        chat.hint_effort(self.reasoning_effort)
+        chat.hint_effort(self.reasoning_effort or self.reasoning.effort)
+        if self.reasoning.enabled is not None:
+            chat.template_hints["enable_thinking"] = self.reasoning.enabled
         check_continuation(chat)
         match self.tool_choice:
             case ChosenFunction(function=function):

@@ -11,9 +11,11 @@ from treadle.frontend.fields import Body
 from treadle.frontend.shapes import Deferred, TokenId
 
 Count = Annotated[int, Meta(ge=0)]
+TokenLimit = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 NumReplies = Annotated[int, Meta(ge=1, le=limits.MAX_N)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**64 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=1000)]
 StopText = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 Stops = Annotated[list[StopText], Meta(max_length=limits.MAX_STOPS)]
 GrammarText = Annotated[str, Meta(min_length=1, max_length=limits.MAX_GRAMMAR_CHARS)]
@@ -37,7 +39,7 @@ class SharedSampling(Body):
     logit_bias: Annotated[dict[Any, Any], Meta(extra_json_schema=_BIASES)] = {}
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = []
     stop_regex: Annotated[list[StopText], Meta(max_length=limits.MAX_STOP_REGEXES)] = []
     no_stop_trim: bool = False
@@ -50,7 +52,7 @@ class SharedSampling(Body):
 
 
 class SamplingParams(SharedSampling, forbid_unknown_fields=True):
-    max_new_tokens: Count | None = None
+    max_new_tokens: TokenLimit | None = None
     min_new_tokens: Deferred[Count] = 0  # at most `max_new_tokens`
     n: NumReplies = 1
     sampling_seed: Seed | None = None  # wins over `seed`

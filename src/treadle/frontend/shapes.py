@@ -4,6 +4,8 @@
 list, a `type` that has a default or several spellings, and the range of a seed.
 """
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from numbers import Real
@@ -15,11 +17,21 @@ from msgspec import Meta, Struct
 T = TypeVar("T")
 
 
+def _is_empty(value: Any) -> bool:
+    return not (any(value) if isinstance(value, list) else value)
+
+
 @dataclass(frozen=True)
 class Refused:
-    """Marks a field that is an error unless it is empty or false."""
+    """Marks a field that is an error unless its value asks for nothing."""
 
     reason: str = "is not supported"
+    is_neutral: Callable[[Any], bool] = _is_empty
+
+
+def refused_unless(*neutral: object) -> Refused:
+    reason = f"is not supported: leave it at {json.dumps(neutral[0])}"
+    return Refused(reason, lambda value: value in neutral)
 
 
 Unsupported = Annotated[Any, Refused()]
@@ -46,7 +58,7 @@ class Shape:
     words: tuple[str, ...] = ()  # a literal's
     # In errors, its `description` is what the value must be, and its `title` what a list holds.
     meta: Meta = Meta()  # noqa: RUF009
-    refusal: str = ""
+    refusal: Refused | None = None
     is_deferred: bool = False
 
     @cached_property
@@ -108,7 +120,7 @@ def shape_of(annotation: Any) -> Shape:
             if isinstance(mark, Meta):
                 shape = replace(shape, meta=mark)
             elif isinstance(mark, Refused):
-                shape = replace(shape, refusal=mark.reason)
+                shape = replace(shape, refusal=mark)
             else:
                 shape = replace(shape, is_deferred=True)
         return shape

@@ -29,6 +29,7 @@ from treadle.messages import LogprobOptions, Sampling, TextOptions, TokenizedReq
 from treadle.text.stop_patterns import compile_stop_regex
 
 _GREEDY_BELOW = 1e-6
+_UNLIMITED = 2**31 - 1  # it is lowered to fit, and unlike None it wins over a default
 _DEFAULTS = vars(GenerateInput())
 _INPUT_TYPES = {field.name: field.type for field in fields(GenerateInput)}
 # What prompts may differ in, and still share their `Settings`.
@@ -59,12 +60,12 @@ def settings_key(request: GenerateInput, *, may_be_edited: bool) -> object:
         return object()
 
 
-def read_sampling_params(values: Mapping[str, Any], names: Mapping[str, str]) -> SamplingParams:
+def read_sampling_params(values: dict[str, Any], names: Mapping[str, str]) -> SamplingParams:
     """All the checks that need no model."""
     if values.get("sampling_seed") is not None:
         values = {**values, "seed": None}  # it is not used, so it may hold anything
     unknown: list[str] = []
-    params = parse(SamplingParams, values, names=names, ignored=unknown)
+    params = parse(SamplingParams, _without_minus_one(values), names=names, ignored=unknown)
     for key in unknown:
         near = difflib.get_close_matches(str(key)[:64], fields_of(SamplingParams).shapes, n=1)
         hint = f"; did you mean {near[0]}?" if near else ""
@@ -73,6 +74,13 @@ def read_sampling_params(values: Mapping[str, Any], names: Mapping[str, str]) ->
         name, most = names.get("min_new_tokens", "min_new_tokens"), params.max_new_tokens
         params.min_new_tokens = integer_within(params.min_new_tokens, name, 0, most)
     return params
+
+
+def _without_minus_one(params: dict[str, Any]) -> dict[str, Any]:
+    """No limit becomes a large one, so that a plug-in that caps it with `min` is not fooled."""
+    most = params.get("max_new_tokens")
+    is_unlimited = isinstance(most, Real) and most == -1
+    return params | {"max_new_tokens": _UNLIMITED} if is_unlimited else params
 
 
 def prompt_key(request: GenerateInput) -> str:
@@ -100,6 +108,7 @@ class Validator:
                 setattr(request, key, copy(default))
             elif value is not default:
                 setattr(request, key, read(_INPUT_TYPES[key], value, request.name_of(key)))
+        request.sampling_params = _without_minus_one(request.sampling_params)
         if (ids := request.input_ids) is not None:
             if len(ids) > self.context_length and not self.truncates:
                 raise self.too_long(request, str(len(ids)))

@@ -103,7 +103,7 @@ class Schemas:
 
     def _option(self, option: Shape, union: Shape) -> Schema:
         """A struct that takes any `type` is only for those that no other option has."""
-        if option.kind is not Skipped:
+        if not (option.is_struct and issubclass(option.kind, Skipped)):
             return self._schema(option)
         taken = [word for word in variants_of(union)[1] if word and word != OTHER]
         return self._schema(option) | {"not": {"properties": {"type": {"enum": taken}}}}

@@ -121,7 +121,7 @@ def test_a_prompt_over_the_context_can_still_be_counted(tiny_server):
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "no images"),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "prompt is too long"),
-        ({"max_tokens": -1}, "max_tokens must be"),
+        ({"max_tokens": -2}, "max_tokens must be"),
         ({"stop_sequences": [1]}, "stop_sequences must be"),
         ({"tool_choice": {"type": "tool", "name": "nap"}}, "tool_choice names 'nap'"),
     ],

@@ -317,7 +317,7 @@ BAD_PATTERN = {"type": "object", "properties": {"a": {"type": "string", "pattern
         ({"messages": user("word " * 9000)}, "messages"),
         ({"messages": user("word " * 10**6)}, "messages"),
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"continue_final_message": True}, "continue_final_message"),

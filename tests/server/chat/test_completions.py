@@ -150,7 +150,7 @@ def test_the_model_is_found_by_its_name_only(tiny_server, tiny_model):
             ("prompt", bad)
             for bad in (None, "", [], [[]], 7, [-1], [49152], ["a", 1], [1, "a"], {})
         ),
-        *(("max_tokens", -1), ("max_tokens", "5"), ("min_tokens", 17), ("n", 10**6), ("n", 0)),
+        *(("max_tokens", -2), ("max_tokens", "5"), ("min_tokens", 17), ("n", 10**6), ("n", 0)),
         *(("logprobs", 10**6), ("logprobs", True), ("seed", 2**64), ("echo", "yes")),
         *(("temperature", -1), ("top_p", 2), ("repetition_penalty", 0), ("stop", [1])),
         *(("logit_bias", {"-1": 1}), ("stop_token_ids", [49152]), ("priority", "high")),

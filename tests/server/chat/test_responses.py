@@ -148,7 +148,7 @@ def test_logprobs_are_included_if_asked(tiny_server, ask):
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
         ),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         (
             {"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}},

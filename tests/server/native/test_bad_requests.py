@@ -12,7 +12,7 @@ FLOATS = "temperature top_p min_p frequency_penalty presence_penalty repetition_
 BAD_PARAMS = [
     *((name, value) for name in FLOATS.split() for value in (float("nan"), float("inf"), "1")),
     *[("temperature", -1), ("top_p", 0), ("repetition_penalty", 0), ("top_k", -2), ("top_k", 1.5)],
-    *[("n", 0), ("n", 10**6), ("n", True), ("sampling_seed", 2**64), ("max_new_tokens", -1)],
+    *[("n", 0), ("n", 10**6), ("n", True), ("sampling_seed", 2**64), ("max_new_tokens", -2)],
     *[("min_new_tokens", 129), ("stream_interval", 0), ("ignore_eos", "yes")],
     *[("stop_token_ids", [-1]), ("stop_token_ids", [VOCAB]), ("stop_token_ids", 5)],
     *[("logit_bias", {"-1": 1}), ("logit_bias", {VOCAB: 1}), ("logit_bias", {"1": "up"})],

@@ -116,8 +116,9 @@ class TemplateManager:
                 splicer.hold_quoted_tags(turn, dialect.reasoning_tags)
             if traits.text_beside_calls == "spliced":
                 splicer.hold_text_beside_calls(turn, dialect.tool_format)
+        opens_reply = chat.add_generation_prompt and not continues
         text = splicer.restore(
-            template.render(turns, tools, add_generation_prompt=not continues, variables=variables)
+            template.render(turns, tools, add_generation_prompt=opens_reply, variables=variables)
         )
         if not continues:
             return text

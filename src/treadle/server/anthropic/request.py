@@ -21,7 +21,7 @@ from treadle.frontend.api_request import (
 )
 from treadle.frontend.fields import Body, Skipped
 from treadle.frontend.inputs import GenerateInput, Name
-from treadle.frontend.sampling_params import Count, Stops
+from treadle.frontend.sampling_params import Stops, TokenLimit
 
 # Claude Code's first system block. It differs in each request, and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -169,7 +169,7 @@ class MessagesRequest(ApiRequest):
     messages: NonEmptyItems[UserTurn | AssistantTurn | SystemTurn]
     system: TextBlocks = ""
     rid: Name = ""
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
     stop_sequences: Stops = []
     tools: Items[ClientTool | Skipped] = []
     tool_choice: ToolMode | NamedTool = field(default_factory=ToolMode)

@@ -18,7 +18,7 @@ from treadle.frontend.api_request import (
 from treadle.frontend.fields import Body, Skipped
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
 from treadle.frontend.openai_request import Arguments, Function, TextContent
-from treadle.frontend.sampling_params import Count, Stops
+from treadle.frontend.sampling_params import Stops, TokenLimit
 from treadle.frontend.shapes import Refused
 from treadle.server.openai.common import new_id
 
@@ -179,7 +179,7 @@ class ResponsesRequest(ApiRequest):
     input: str | NonEmptyItems[InputItem]
     instructions: str = ""
     rid: Name = ""
-    max_output_tokens: Count | None = None
+    max_output_tokens: TokenLimit | None = None
     stop: Stops = []
     tools: Items[AnyTool] = []
     tool_choice: ToolChoice | ChosenTool | AllowedTools = "auto"

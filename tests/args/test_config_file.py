@@ -90,3 +90,16 @@ def test_a_missing_file(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         ServerArgs.from_argv(["m", "--config", str(tmp_path / "none.yaml")])
     assert "none.yaml: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "\n  a: False\n  b: [1e-1, 'no', yes, low]",
+        """ {"a": false, "b": [0.1, "no", true, "low"]}""",
+        """ '{"a": false, "b": [0.1, "no", true, "low"]}'""",
+    ],
+)
+def test_the_values_in_an_object_have_their_types(load, written):
+    args = load(f"default-chat-template-kwargs:{written}", "m")
+    assert args.default_chat_template_kwargs == {"a": False, "b": [0.1, "no", True, "low"]}

@@ -430,3 +430,22 @@ def test_results_as_text_are_named_and_ask_for_a_call_or_the_answer(load):
     later = [*turns, Message("assistant", "Done"), Message("user", "Thanks")]
     assert load().render(Chat(messages=later, tools=[Tool(WEATHER)])).text.startswith(prompt)
     assert "next tool" not in load().render(Chat(messages=turns, tool_choice="none")).text
+
+
+def test_default_variables_give_way_to_an_apis_own_fields(load):
+    source = "{{ enable_thinking }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    templates = load(source, default_chat_template_kwargs={"enable_thinking": False})
+    assert templates.render(HELLO).text == "False Hello"
+    thoughtful = Chat(messages=HELLO.messages)
+    thoughtful.hint_effort("high")
+    assert templates.render(thoughtful).text == "True Hello"
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [({"mod": 1}, "never reads"), ({"messages": []}, "each request"), ({"mood": 1}, "no moods")],
+)
+def test_default_variables_that_cannot_work_stop_the_start(load, variables, words):
+    source = "{{ raise_exception('no moods') if mood }}{{ messages[0].content }}"
+    with pytest.raises(ConfigError, match=f"--default-chat-template-kwargs.*{words}"):
+        load(source, default_chat_template_kwargs=variables)

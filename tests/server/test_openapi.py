@@ -12,7 +12,8 @@ from tests.servers import serve
 BASES = {
     "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 1}, "return_logprob": True},
     "/v1/score": {},
-    "/tokenize": {},
+    "/tokenize": {"prompt": "a"},
+    "/apply-template": {"tools": [{"function": {"name": "a"}}]},
     "/detokenize": {},
     "/abort_request": {"rid": "a", "abort_all": True},
     "/pause_generation": {},
@@ -128,7 +129,8 @@ def test_the_document_is_valid_and_each_route_with_a_body_has_a_schema(server):
             assert server.client.post(path, content="not JSON").status_code == 200, path
 
 
-@pytest.mark.parametrize("path", BASES)
+# These two have the chat completion's fields, and read only those that make its prompt.
+@pytest.mark.parametrize("path", sorted(BASES.keys() - {"/tokenize", "/apply-template"}))
 def test_a_route_accepts_just_what_its_schema_says(server, path):
     schema, disputed = body_schema(server, path), []
     errors = server.document["paths"][path]["post"]["responses"]["default"]["content"]

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.args.flags import Flag, dashed
+from treadle.args.user_files import is_decoded
 from treadle.errors import ConfigError
 
 _HTTP_ONLY = (
     *("chat_template", "parse_chat_markers", "tool_call_parser", "reasoning_parser"),
+    *("default_system_prompt", "default_chat_template_kwargs"),
     *("sse_keepalive_interval", "force_stream_usage"),
 )
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -57,6 +59,11 @@ def check_names(values: Mapping[str, Any]) -> None:
             raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix := values["metrics_prefix"]):
         raise ConfigError(f"--metrics-prefix takes letters, digits and _, not {prefix!r}")
+
+
+def check_system_prompt(text: str | None) -> None:
+    if text is not None and not (text.strip() and is_decoded(text)):
+        raise ConfigError("--default-system-prompt must be UTF-8 text and not empty")
 
 
 def check_token_budget(requests: int | None, budget: int, tp: int) -> None:

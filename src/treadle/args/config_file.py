@@ -1,6 +1,8 @@
 """`--config FILE`: flags as a YAML mapping."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -9,6 +11,9 @@ from treadle.args.flags import Flag, dashed
 from treadle.args.unknown_flags import find_flag
 from treadle.args.user_files import is_decoded, read_lines
 from treadle.errors import ConfigError
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on"), "true")
+_BOOLEANS |= dict.fromkeys(("false", "no", "off"), "false")
 
 
 def read_config_file(path: str, flags: list[Flag]) -> dict[str, Any]:
@@ -19,7 +24,7 @@ def read_config_file(path: str, flags: list[Flag]) -> dict[str, Any]:
             flag = find_flag(dashed(str(key.value).strip().lstrip("-")), flags)
             if flag.field in values:
                 raise ConfigError(f"{flag.name} is set twice")
-            written = _as_written(value)
+            written = _as_written(value, is_json=flag.is_json)
             if written is None and flag.secret:
                 raise ConfigError(f"{flag.name} is empty: give it a value or remove the line")
             values[flag.field] = None if written is None else flag.parse(written)
@@ -51,14 +56,17 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     return [entry for document in documents for entry in document.value]
 
 
-def _as_written(node: yaml.Node, depth: int = 0) -> Any:
+def _as_written(node: yaml.Node, is_json: bool, depth: int = 0) -> Any:
     """Scalars stay text, for the flag to type: YAML would read a key of 0123 as the number 83."""
     if depth > 8:
         raise ConfigError("the value is nested too deeply")
     if isinstance(node, yaml.SequenceNode):
-        return [_as_written(item, depth + 1) for item in node.value]
+        return [_as_written(item, is_json, depth + 1) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _as_written(value, depth + 1) for key, value in node.value}
+        return {str(key.value): _as_written(it, is_json, depth + 1) for key, it in node.value}
+    if is_json and depth and not node.style:  # type: ignore[attr-defined]
+        with suppress(ValueError):  # no flag types these, and the text "false" would be true
+            return json.loads(_BOOLEANS.get(node.value.lower(), node.value))
     return None if _is_null(node) else node.value
 
 

@@ -53,6 +53,7 @@ class Flag:
     needs: Sequence[str] = ()  # fields without which this one would do nothing
     env: str | None = None  # the variable that is read if the field is None
     secret: bool = False
+    is_json: bool = False  # an object whose values have the types that they are written in
 
     @property
     def name(self) -> str:
@@ -120,6 +121,8 @@ class Flag:
     def _expected(self) -> str:
         if self.choices:
             return "one of " + ", ".join(map(str, self.choices))
+        if self.is_json:
+            return "a JSON object"
         name = self.type.__name__ if isinstance(self.type, type) else self.type
         return _TYPE_NAMES.get(self.type, f"of type {name}")
 

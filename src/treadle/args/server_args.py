@@ -26,6 +26,7 @@ _chat = partial(flag, group="requests and chat")
 _server = partial(flag, group="server")
 _telemetry = partial(flag, group="logs, metrics and traces")
 _seconds = {"metavar": "SECONDS", "maximum": 1_000_000}
+_json = {"metavar": "JSON", "is_json": True}
 
 
 @dataclass
@@ -168,6 +169,15 @@ class ServerArgs:
     sampling_defaults: Literal["model", "openai"] = _chat(
         "model", "take unset sampling settings from generation_config.json, or use OpenAI's"
     )
+    preferred_sampling_params: dict[str, Any] | None = _chat(  # noqa: RUF009
+        None, "sampling settings for requests that leave them unset", **_json
+    )
+    default_system_prompt: str | None = _chat(
+        None, "the system message of chats that do not start with one", metavar="TEXT"
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = _chat(  # noqa: RUF009
+        None, "template variables for chats that leave them unset", **_json
+    )
     allow_auto_truncate: bool = _chat(
         False, "cut a prompt that is longer than the context instead of refusing it"
     )
@@ -226,6 +236,9 @@ class ServerArgs:
     log_level: Literal["debug", "info", "warning", "error", "critical"] = _telemetry(
         "info", "the least severe messages to log; debug adds each HTTP request"
     )
+    log_requests: bool = _telemetry(
+        False, "log each prompt as the model gets it, with its settings and its reply"
+    )
     decode_log_interval: int = _telemetry(40, "decode steps between log lines", positive=True)
     enable_metrics: bool = _telemetry(False, "serve Prometheus metrics at /metrics")
     metrics_prefix: str = _telemetry(
@@ -269,6 +282,7 @@ class ServerArgs:
             setattr(self, spec.field, spec.check(value))
         checks.check_effects(vars(self), specs)
         checks.check_names(vars(self))
+        checks.check_system_prompt(self.default_system_prompt)
         checks.check_token_budget(self.max_running_requests, self.max_tokens, self.tp_size)
         checks.check_layout(
             self.tp_size, self.pp_size, self.nnodes, self.node_rank, self.dist_init_addr

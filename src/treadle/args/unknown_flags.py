@@ -16,8 +16,11 @@ _ADVICE = {
     "use --disable-radix-cache": "no-enable-prefix-caching",
     "use --tokenizer-worker-num": "frontend-replicas api-server-count",
     "use --force-stream-usage": "enable-force-include-usage stream-response-default-include-usage",
-    "use --log-level debug": "log-requests log-requests-level log-level-http verbose",
-    "use --sampling-defaults": "preferred-sampling-params generation-config",
+    "use --log-level debug": "log-level-http verbose",
+    "use --log-requests": "log-requests-level enable-log-requests enable-log-outputs",
+    "use --sampling-defaults": "generation-config",
+    "use --preferred-sampling-params": "override-generation-config",
+    "use --default-chat-template-kwargs": "chat-template-kwargs",
     "use --grpc-mode with --port": "grpc-port",
     "use --speculative-algorithm NGRAM with --speculative-num-draft-tokens": (
         "speculative-draft-model-path speculative-draft-model speculative-num-steps "

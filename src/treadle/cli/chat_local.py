@@ -31,7 +31,7 @@ class LocalPartner(Engine):
         self, messages: list[Message], sampling: dict[str, Any]
     ) -> Stream[Delta | Usage]:
         request = GenerateInput(
-            sampling_params={"max_new_tokens": self.server_args.context_length} | sampling,
+            sampling_params=dict(sampling),
             field_names={"input_ids": "the conversation"},
             stream=True,
         )

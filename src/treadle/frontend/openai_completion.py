@@ -15,6 +15,7 @@ from treadle.frontend.generation import Generation, Pack, Sequence, convert
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
 from treadle.frontend.openai_reply import Json, OpenAIReply, new_id, token_label, usage
 from treadle.frontend.openai_request import CompletionSettings
+from treadle.frontend.sampling_defaults import default_length
 from treadle.frontend.shapes import Deferred, Refused, TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.messages import Output, TokenLogprob
@@ -45,9 +46,11 @@ class CompletionRequest(CompletionSettings):
     suffix: Annotated[Any, _NO_SUFFIX] = None
     add_special_tokens: Annotated[Any, _ALWAYS_ADDED] = None
 
-    def to_inputs(self, reply_id: str, caller: Mapping[str, Any]) -> list[GenerateInput]:
+    def to_inputs(
+        self, reply_id: str, caller: Mapping[str, Any], max_tokens: int
+    ) -> list[GenerateInput]:
         settings = replace(self.to_input(), **caller)
-        settings.sampling_params.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
+        settings.sampling_params.setdefault("max_new_tokens", max_tokens)
         settings.return_logprob = self.logprobs is not None
         settings.top_logprobs_num = self.logprobs or 0
         settings.field_names["top_logprobs_num"] = "logprobs"
@@ -107,7 +110,8 @@ async def start_completion(
 ) -> Completion:
     """`caller` holds the fields of `GenerateInput` that come from outside the body."""
     reply_id = (body.rid if isinstance(body.rid, str) else "") or body.request_id or new_id("cmpl-")
-    to_inputs = partial(body.to_inputs, reply_id, caller)
+    most = default_length(manager.server_args, DEFAULT_MAX_TOKENS)
+    to_inputs = partial(body.to_inputs, reply_id, caller, most)
     inputs = await asyncio.to_thread(to_inputs) if is_large else to_inputs()
     return Completion(await manager.submit(inputs), body, manager, reply_id)
 

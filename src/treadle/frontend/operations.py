@@ -92,7 +92,7 @@ async def model_info(manager: TokenizerManager) -> dict[str, Any]:
         "tokenizer_path": manager.server_args.model_path,
         "served_model_name": manager.server_args.model_name,
         "is_generation": True,
-        "preferred_sampling_params": None,
+        "preferred_sampling_params": manager.server_args.info()["preferred_sampling_params"],
         "weight_version": load.weight_version,
         "has_image_understanding": False,
         "has_audio_understanding": False,

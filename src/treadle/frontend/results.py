@@ -18,6 +18,7 @@ from treadle.frontend.inputs import (
     TopLogprobs,
     join_salts,
 )
+from treadle.frontend.sampling_defaults import default_length
 from treadle.frontend.sampling_params import SamplingParams
 from treadle.frontend.shapes import Deferred, TokenId, Unsupported
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -87,6 +88,9 @@ class GenerateCall:
         self.inputs = [_to_input(row | shared) for row in rows]
 
     async def submit(self, manager: TokenizerManager) -> Generation:
+        most = default_length(manager.server_args, DEFAULT_MAX_NEW_TOKENS)
+        for request in self.inputs:  # a null, unlike a missing key, lifts the usual limit
+            request.sampling_params.setdefault("max_new_tokens", most)
         generation = await manager.submit(self.inputs, bounded=self._bounded)
         generation.pack = self._pack or generation.pack
         return generation
@@ -169,9 +173,7 @@ def _without_excess(params: dict[str, Any]) -> dict[str, Any]:
 def _to_input(row: dict[str, Any]) -> GenerateInput:
     given = {key: value for key, value in row.items() if value is not None}
     salts = [read(Name, given.pop(key, ""), key) for key in ("cache_salt", "extra_key")]
-    params = read(dict, given.pop("sampling_params", {}), "sampling_params")
-    # A null, unlike a missing key, lifts the limit.
-    params = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS} | params
+    params = dict(read(dict, given.pop("sampling_params", {}), "sampling_params"))
     return GenerateInput(**given, sampling_params=params, cache_salt=join_salts(*salts))
 
 

@@ -23,6 +23,8 @@ from treadle.frontend.caller import Caller, current_caller
 from treadle.frontend.constraints import compile_grammar
 from treadle.frontend.generation import Generation, Observer, Pacer, Sequence
 from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.request_log import RequestLog
+from treadle.frontend.sampling_defaults import sampling_defaults
 from treadle.frontend.validation import Settings, Validator, settings_key
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.ipc import Receiver, Sender
@@ -63,14 +65,15 @@ class TokenizerManager:
         self.eos_token_ids = end_token_ids(
             folder, self.tokenizer.added_tokens, config.eos_token_ids, config.vocab_size
         )
-        uses_models = server_args.sampling_defaults == "model"
-        self.sampling_defaults = config.sampling_defaults if uses_models else {}
+        self.sampling_defaults = sampling_defaults(server_args, config)
+        self._request_log = RequestLog(self.tokenizer) if server_args.log_requests else None
         self.observers: list[Observer] = []
         self._validator = Validator(
             vocab_size=config.vocab_size,
             context_length=self.context_length,
             eos_token_ids=self.eos_token_ids,
             sampling_defaults=self.sampling_defaults,
+            suppressed_token_ids=config.suppress_tokens,
             truncates=server_args.allow_auto_truncate,
         )
         self._grammars = GrammarCompiler(
@@ -124,6 +127,8 @@ class TokenizerManager:
         """
         self._check_accepting()
         generation = Generation(await self._make_sequences(inputs, bounded), self._cancel)
+        if self._request_log:
+            await asyncio.to_thread(self._request_log.log_prompts, generation.sequences)
         self._listen()
         for index, sequence in enumerate(generation.sequences):
             self._open[sequence.request.key] = generation, index
@@ -330,6 +335,8 @@ class TokenizerManager:
             for observer in self.observers:
                 observer.on_tokens(sequence, len(output.token_ids), now)
         sequence.record(output, now)
+        if self._request_log:
+            self._request_log.add_output(sequence, output)
         generation.deliver(index, output)
         if output.finish:
             del self._open[output.key]

@@ -95,6 +95,7 @@ class Validator:
     context_length: int
     eos_token_ids: Sequence[int]
     sampling_defaults: dict[str, Any]
+    suppressed_token_ids: Sequence[int] = ()
     truncates: bool = False
 
     def check_input(self, request: GenerateInput) -> None:
@@ -116,7 +117,12 @@ class Validator:
 
     def sampling_params(self, request: GenerateInput) -> SamplingParams:
         given = {key: value for key, value in request.sampling_params.items() if value is not None}
-        return read_sampling_params(self.sampling_defaults | given, request.field_names)
+        defaults = dict(self.sampling_defaults)
+        least = defaults.pop("min_new_tokens", 0)  # a default gives way to a lower limit
+        params = read_sampling_params(defaults | given, request.field_names)
+        if "min_new_tokens" not in given:
+            params.min_new_tokens = int(least)
+        return params
 
     def settings(self, request: GenerateInput) -> Settings:
         """All but the grammar."""
@@ -217,7 +223,7 @@ class Validator:
             if not (is_number and -MAX_BIAS <= bias <= MAX_BIAS):
                 raise field_error("logit_bias", f"must hold finite numbers, not {shown(bias)}")
             biases[int(digits)] = float(bias)
-        return biases
+        return biases | dict.fromkeys(self.suppressed_token_ids, -MAX_BIAS)
 
     def _logprobs(self, request: GenerateInput) -> LogprobOptions | None:
         top, name = request.top_logprobs_num, request.name_of("token_ids_logprob")

@@ -114,6 +114,10 @@ def _prepare(
 
         check_trace_settings(args.otlp_traces_endpoint)
     model_config = fetch_supported_config(args.model_path, args.revision)
+    if args.preferred_sampling_params:
+        from treadle.frontend.sampling_defaults import check_preferred_sampling
+
+        check_preferred_sampling(args, model_config)
     args = choose_backend(args, model_config)
     memory, nodes = memory_for_plan(args, model_config), None
     if args.nnodes > 1:

@@ -85,6 +85,8 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, min_p, repetition_penalty
     raw: Settings
+    suppress_tokens: tuple[int, ...] = ()  # never generated
+    begin_suppress_tokens: tuple[int, ...] = ()  # never the first that is generated
 
     def is_outer_layer(self, index: int) -> bool:
         """Such layers' MLPs make huge activations, so their down projections keep 8 bits."""

@@ -57,6 +57,8 @@ def load_model_config(folder: Path) -> ModelConfig:
         eos_token_ids=tuple(dict.fromkeys(eos_ids)),
         sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if key in generation},
         raw=raw,
+        suppress_tokens=_suppressed(generation, "suppress_tokens", raw),
+        begin_suppress_tokens=_suppressed(generation, "begin_suppress_tokens", raw),
     )
 
 
@@ -89,6 +91,13 @@ def _max_context_length(raw: Settings, rope: Settings) -> int:
     if rope["rope_type"] == "yarn":  # model cards say to add YaRN and leave the length as it is
         return max(length, int(rope["original_max_position_embeddings"] * rope.number("factor")))
     return length
+
+
+def _suppressed(generation: dict[str, Any], key: str, raw: Settings) -> tuple[int, ...]:
+    ids, vocabulary = generation.get(key, []), range(raw.size("vocab_size"))
+    if not isinstance(ids, list) or any(type(id_) is not int for id_ in ids):
+        raise ModelError(f"the model's {key} must be a list of token ids, not {ids!r:.80}")
+    return tuple(id_ for id_ in ids if id_ in vocabulary)
 
 
 def _eos_token_ids(source: dict[str, Any]) -> list[int]:

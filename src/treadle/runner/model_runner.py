@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _WHOLE_MODEL = Shard()
 _LEAST_MASK_SECONDS = 0.002  # masks may take half as long as their step, or this
-_FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults")  # the server keeps its sampling defaults
+# The server keeps the sampling settings that it started with.
+_FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults", "suppress_tokens", "begin_suppress_tokens")
 
 
 class _Pending(NamedTuple):
@@ -278,6 +279,8 @@ class ModelRunner:
                 mask = self._grammars.mask(request.key)
             except RequestError as error:
                 result.error, result.error_status = error.message, error.status
+        if position == len(request.input_ids) and self._config.begin_suppress_tokens:
+            mask = _opening_mask(mask, self._config)
         return Draw(rules, position, history=history, mask=mask)
 
     def _record(
@@ -295,6 +298,14 @@ class ModelRunner:
             result.token_ids.append(token.token_id)
             if request.logprobs:
                 result.logprobs.append(token)
+
+
+def _opening_mask(mask: bytes, config: ModelConfig) -> bytes:
+    """Bar the tokens that may not begin a reply, unless a grammar allows no others."""
+    allowed = int.from_bytes(mask, "little") if mask else (1 << config.vocab_size) - 1
+    barred = sum(1 << token for token in set(config.begin_suppress_tokens))
+    size = len(mask) or 4 * -(-config.vocab_size // 32)
+    return (allowed & ~barred or allowed).to_bytes(size, "little")
 
 
 def _weight_cache(args: ServerArgs) -> WeightCache | None:

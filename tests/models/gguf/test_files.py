@@ -160,10 +160,12 @@ def test_the_missing_extra_is_named(path, monkeypatch):
 
 def test_defaults_and_both_scalings_come_from_the_file(path):
     more = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    more["tokenizer.ggml.suppress_tokens"] = [3, 4]
     tensors = TENSORS | {"rope_freqs.weight": (VECTOR[0] * 3, "F32")}
     write_gguf(path, keys=SHAPE | {"rope.scale_linear": 2.0}, tensors=tensors, more=more)
     config = load_model_config(fetch_metadata(str(path)))
     assert config.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    assert config.suppress_tokens == (3, 4)
     assert config.norm_eps == 1e-5 and config.rope["full_attention"]["divisors"] == [6] * 16
 
 

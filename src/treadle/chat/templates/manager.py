@@ -1,5 +1,6 @@
 """The one road from a conversation to token ids, and to the syntax that its reply will have."""
 
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from treadle.chat.templates.markers import MarkerGuard
 from treadle.chat.templates.sandbox import TooSlowError
 from treadle.chat.templates.splicing import Splicer
 from treadle.chat.templates.traits import Dialect, Traits, probe
-from treadle.errors import RequestError
+from treadle.errors import ConfigError, RequestError
 from treadle.text.tokenizer import Tokenizer
 
 
@@ -47,9 +48,14 @@ class TemplateManager:
             name: _Probed(template, probe(template, *parsers), nearest_efforts(template))
             for name, template in load_templates(tokenizer, server_args.chat_template).items()
         }
+        self._default_variables = server_args.default_chat_template_kwargs or {}
+        self._check_defaults()
 
     def render(self, chat: Chat) -> Prompt:
-        probed = self._choose(chat)
+        probed, system = self._choose(chat), self._server_args.default_system_prompt
+        # Only the start counts, or a later system message would rewrite the cached prefix.
+        if system and chat.messages[0].role != "system":
+            chat = replace(chat, messages=[Message("system", system), *chat.messages])
         try:
             guarded = self._render_somehow(chat, probed)
         except TemplateError as error:
@@ -71,6 +77,23 @@ class TemplateManager:
         """Whether the detokenizer leaves it out unless it is asked not to."""
         return self._guard.is_marker(marker)
 
+    def _check_defaults(self) -> None:
+        """Raise `ConfigError` for a default that would do nothing, or fail every chat."""
+        sources = "\n".join(probed.template.source for probed in self._templates.values())
+        if self._server_args.default_system_prompt and not sources:
+            raise ConfigError("--default-system-prompt needs a chat template: see --chat-template")
+        flag, known = "--default-chat-template-kwargs", set(re.findall(r"\w+", sources))
+        for name in self._default_variables:
+            if name in ("messages", "tools", "add_generation_prompt"):
+                raise ConfigError(f"{flag} cannot hold {name}, which comes from each request")
+            if name not in known:
+                raise ConfigError(f"{flag} holds {name!r}, which the chat template never reads")
+        if self._default_variables:
+            try:
+                self.render(Chat(messages=[Message("user", "Hello")]))
+            except RequestError as error:
+                raise ConfigError(f"with {flag}, {error.message}") from None
+
     def _choose(self, chat: Chat) -> _Probed:
         order = ("tool_use", "default") if chat.offered_tools else ("default", "tool_use")
         for name in order:
@@ -85,8 +108,8 @@ class TemplateManager:
     def _render_somehow(self, chat: Chat, probed: _Probed) -> str:
         """A client cannot repair its history, so a template that refuses gets a plainer one."""
         errors = []
-        shapes, variables = _shapes(chat, probed.dialect), _variables(chat, probed.efforts)
-        for (shape, traits), given in product(shapes, variables):
+        variables = [self._default_variables | it for it in _variables(chat, probed.efforts)]
+        for (shape, traits), given in product(_shapes(chat, probed.dialect), variables):
             try:
                 return self._render_shape(shape, probed, traits, given)
             except TooSlowError:

@@ -38,6 +38,8 @@ def _text_files(header: Header) -> dict[str, dict[str, Any]]:
         for key, (name, kind) in _SAMPLING.items()
         if f"general.sampling.{key}" in header.values
     }
+    if suppressed := header.get("tokenizer.ggml.suppress_tokens", list, []):
+        sampling["suppress_tokens"] = suppressed
     return {
         "generation_config.json": sampling | {"eos_token_id": files.eos_token_ids()},
         "tokenizer.json": tokenizer,

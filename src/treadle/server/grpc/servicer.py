@@ -87,7 +87,8 @@ class SchedulerServicer:
             for name in ("bos_token", "pad_token")
         }
         shared = info.keys() & pb.GetModelInfoResponse.DESCRIPTOR.fields_by_name.keys()
-        defaults = manager.sampling_defaults
+        defaults, preferred = manager.sampling_defaults, info["preferred_sampling_params"]
+        info["preferred_sampling_params"] = json.dumps(preferred) if preferred else ""
         return pb.GetModelInfoResponse(
             **{key: info[key] for key in shared} | named_ids,
             max_context_length=manager.context_length,

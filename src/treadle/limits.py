@@ -21,6 +21,7 @@ MAX_CALL_STOP_REGEXES = 1024  # different ones, in all the prompts of a call
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_NAME_CHARS = 1024  # `rid`, `cache_salt` and `extra_key`
+MAX_NAMESPACE_CHARS = 2**22  # names and descriptions of namespaces, once for each member
 MAX_GRAMMAR_CHARS = 2**20
 MAX_GRAMMAR_SECONDS = 10
 MAX_GRAMMAR_MIB = 1024

@@ -44,7 +44,7 @@ EXAMPLES = {
 BEYOND_SCHEMAS = re.compile(
     "needs one of|needs the last message|has no message|no tool to call|tools named"
     r"|needs \w+ to be true|not in tools|is empty|is too long|paused_requests|rid has 1026"
-    "|like the query|is needed|reads only text"
+    "|like the query|is needed|reads only text|has no content|is not stored|role must be .* missing"
 )
 
 

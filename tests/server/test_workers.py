@@ -86,6 +86,16 @@ def test_the_queue_limit_is_the_servers_and_every_request_gets_one_ending(server
     assert sorted(reply.result().status_code for reply in replies) == [200] * 20 + [503] * 30
 
 
+def test_every_worker_has_every_stored_response(server):
+    previous, sizes = None, []
+    for _ in range(12):
+        body = {"input": "Hello", "max_output_tokens": 1, "previous_response_id": previous}
+        reply = server.request_afresh("POST", "/v1/responses", body).json()
+        previous = reply["id"]
+        sizes.append(reply["usage"]["input_tokens"])
+    assert sizes == sorted(set(sizes))
+
+
 def test_a_frozen_worker_turns_health_off_and_at_last_stops_the_server(tiny_model):
     flags = ("--tokenizer-worker-num", 2, "--health-timeout", 0.5, "--watchdog-timeout", 4)
     with serve(tiny_model, *flags, "--threads", 1, program=RIGGED) as server:

@@ -225,6 +225,9 @@ class ServerArgs:
     force_stream_usage: bool = _server(
         False, "end every OpenAI stream with a usage chunk, asked for or not"
     )
+    response_store_mib: int = _server(
+        64, "room for recent responses that /v1/responses can refer to; 0: store none", minimum=0
+    )
     skip_server_warmup: bool = _server(False, "turn healthy without a first request")
     drain_timeout: float = _server(
         30.0, "how long open requests may go on after SIGTERM", minimum=0, **_seconds

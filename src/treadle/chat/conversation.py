@@ -1,5 +1,6 @@
 """The one chat request that every chat API translates to."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -56,6 +57,9 @@ class Chat:
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
+    # Declared, but unknown to the model until a message loads them.
+    deferred_tools: list[Tool] = field(default_factory=list)
+    withdrawn_tools: set[str] = field(default_factory=set)  # still described, no longer callable
     tool_choice: ToolChoice = "auto"
     allowed_tools: list[str] | None = None  # the names that may be called; None is all of them
     parallel_tool_calls: bool = True
@@ -72,22 +76,52 @@ class Chat:
         return [] if self.tool_choice == "none" else self.tools
 
     @property
+    def known_tools(self) -> dict[str, Tool]:
+        """Those at the top and the loaded ones, by name. The latest definition counts."""
+        loaded = (tool for message in self.messages for tool in message.loaded_tools)
+        return {tool.name: tool for tool in (*self.tools, *loaded)}
+
+    @property
     def callable_tools(self) -> list[Tool]:
-        """The offered tools and the loaded ones, as far as they are allowed."""
+        """The known tools, as far as they are allowed."""
         if self.tool_choice == "none":
             return []
-        loaded = {tool.name: tool for message in self.messages for tool in message.loaded_tools}
-        tools = [*(tool for tool in self.tools if tool.name not in loaded), *loaded.values()]
-        allowed = None if self.allowed_tools is None else set(self.allowed_tools)
-        return [tool for tool in tools if allowed is None or tool.name in allowed]
+        known = self.known_tools
+        allowed = set(known if self.allowed_tools is None else self.allowed_tools)
+        allowed -= self.withdrawn_tools
+        return [tool for name, tool in known.items() if name in allowed]
+
+    @property
+    def is_opening(self) -> bool:
+        """No tool and no reply yet: a client whose request is refused now loses nothing."""
+        return not self.tools and all(message.role != "assistant" for message in self.messages)
+
+    def load_tools(self, tools: list[Tool]) -> None:
+        """Offer these from here on, and leave the prompt so far as it is."""
+        if names := [tool.name for tool in tools]:
+            self.withdrawn_tools.difference_update(names)
+            text = f"[Now available: {', '.join(names)}]"
+            self.messages.append(Message("system", text, loaded_tools=tools))
+
+    def withdraw_tools(self, names: Collection[str]) -> None:
+        if names:
+            self.withdrawn_tools.update(names)
+            self.messages.append(Message("system", f"[No longer available: {', '.join(names)}]"))
 
     def force_call(self, name: str) -> None:
-        """Make the reply exactly one call of this tool."""
+        """Make the reply exactly one call of this tool, which is loaded if it has to be."""
         self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", [name], False
+        if name not in self.known_tools and not self.continue_final_message:
+            self.load_tools([tool for tool in self.deferred_tools if tool.name == name])
 
     def hint_effort(self, effort: str | None) -> None:
         if effort:
             self.template_hints |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+def unread_note(what: str) -> str:
+    """What stands in the prompt for an image or the like, so that the model can say so."""
+    return f"[{what[:256]} omitted: this model reads only text]"
 
 
 def read_arguments(text: str) -> dict[str, Any]:

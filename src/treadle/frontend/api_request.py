@@ -112,12 +112,13 @@ def check_continuation(chat: Chat) -> None:
 
 
 def check_tools(chat: Chat) -> None:
-    names = Counter(tool.name for tool in chat.tools)
+    names = Counter(tool.name for tool in (*chat.tools, *chat.deferred_tools))
     for name, count in names.items():
         if count > 1:
             raise field_error("tools", f"has {count} tools named {shown(name)}")
+    known = chat.known_tools
     for name in chat.allowed_tools or []:
-        if name not in names:
+        if name not in names and name not in known:
             raise field_error("tool_choice", f"names {shown(name)}, which is not in tools")
     if chat.tool_choice == "required" and not chat.callable_tools:
         raise field_error("tool_choice", "asks for a call, but there is no tool to call")

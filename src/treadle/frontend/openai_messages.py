@@ -5,11 +5,9 @@ A client cannot repair the history that it has stored, so what the model cannot 
 
 # ruff: noqa: RUF012 (msgspec copies empty defaults)
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta
-
-from treadle.chat.conversation import Message, ToolCall, read_arguments
+from treadle.chat.conversation import Message, ToolCall, read_arguments, unread_note
 from treadle.frontend.api_request import Content, Items
 from treadle.frontend.fields import Body, Skipped, read, shown
 from treadle.frontend.shapes import Deferred
@@ -54,15 +52,9 @@ class UnreadPart(Skipped):
         kind = next((word for word in _MEDIA if word in self.type.lower()), "content")
         file = self.raw.get("file")
         name = file.get("filename") if isinstance(file, dict) else None
-        return _note(f"{kind} {name[:128]}" if isinstance(name, str) else kind)
+        return unread_note(f"{kind} {name[:128]}" if isinstance(name, str) else kind)
 
 
-def _note(what: str) -> str:
-    return f"[{what} omitted: this model reads only text]"
-
-
-_ONLY_TEXT = Meta(description="text (this server reads no images, audio or files)")
-TextContent = Content[Annotated[TextPart | RefusalPart, _ONLY_TEXT]]
 Arguments = str | dict[str, Any]
 
 
@@ -148,7 +140,7 @@ class AssistantMessage(_ChatMessage):
             ]
         text = self.text or read(str, self.refusal, self.path_of("refusal"))
         if self.audio and not text:
-            text = _note("audio")
+            text = unread_note("audio")
         reasoning = (
             self.reasoning_content
             or read(str, self.reasoning, self.path_of("reasoning"))

@@ -21,12 +21,7 @@ from treadle.frontend.api_request import (
 from treadle.frontend.extra_fields import UseTokenize, set_grammar
 from treadle.frontend.fields import Body
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
-from treadle.frontend.openai_messages import Arguments as Arguments
 from treadle.frontend.openai_messages import ChatMessage, FunctionName, check_question
-from treadle.frontend.openai_messages import RefusalPart as RefusalPart
-from treadle.frontend.openai_messages import TextContent as TextContent
-from treadle.frontend.openai_messages import TextPart as TextPart
-from treadle.frontend.openai_messages import as_object as as_object
 from treadle.frontend.sampling_params import Count, NumReplies, Stops, TokenLimit
 from treadle.frontend.shapes import Deferred, Refused, Unsupported, refused_unless
 

@@ -14,6 +14,7 @@ from treadle.frontend.fields import field_error
 from treadle.server import anthropic, native, openai, operations, page
 from treadle.server.guard import OPEN_PATHS, Guard
 from treadle.server.http import CLIENT_LEFT, error_response, json_response
+from treadle.server.openai.responses_store import open_store
 from treadle.server.refusals import MAX_CAUSE_CHARS, as_refusal, log_refusal
 from treadle.server.routes import Routes, RouteTable
 from treadle.server.service import Service
@@ -40,6 +41,7 @@ def create_app(service: Service) -> ASGIApp:
     app.state.tokenizer_manager = service.tokenizer_manager
     app.state.template_manager = service.template_manager
     app.state.scheduler_infos = service.scheduler_infos
+    app.state.response_store = open_store(args, service.tokenizer_manager.port_args)
 
     # A plug-in's routes come first, so that no route of a later release can take their place.
     added, table = Routes(app), RouteTable()

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import iter_route_contexts
 
-from treadle.frontend.fields import OTHER, Body, Skipped, fields_of, is_refused, variants_of
+from treadle.frontend.fields import OTHER, Body, fields_of, is_refused, variants_of
 from treadle.frontend.shapes import TOKEN_ID, Shape, shape_of
 from treadle.version import treadle_version
 
@@ -103,7 +103,8 @@ class Schemas:
 
     def _option(self, option: Shape, union: Shape) -> Schema:
         """A struct that takes any `type` is only for those that no other option has."""
-        if not (option.is_struct and issubclass(option.kind, Skipped)):
+        tag = fields_of(option.kind).shapes.get("type") if option.is_struct else None
+        if not tag or tag.kind is not str:
             return self._schema(option)
         taken = [word for word in variants_of(union)[1] if word and word != OTHER]
         return self._schema(option) | {"not": {"properties": {"type": {"enum": taken}}}}

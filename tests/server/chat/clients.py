@@ -10,6 +10,7 @@ from tests.chat_samples import WEATHER
 from tests.servers import PATIENCE, serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
+SDK_KEY = {"x-api-key": "unused"}  # stored responses belong to a key
 CHAT_TOOLS = [{"type": "function", "function": WEATHER}]
 RESPONSES_TOOLS = [{"type": "function", **WEATHER}]
 ANTHROPIC_TOOLS = [
@@ -50,7 +51,8 @@ def say(text, **more):
 
 
 def prompt_ids(server, path, body):
-    reply = server.post(path, body | {"custom_params": {"show_prompt": True}})
+    reply = server.post(path, body | {"custom_params": {"show_prompt": True}}, headers=SDK_KEY)
+    assert reply.json()["error"]["message"].startswith("["), reply.text
     return json.loads(reply.json()["error"]["message"])
 
 
@@ -71,7 +73,7 @@ def anthropic_client(server):
 
 def _options(server, strict):
     return {
-        "api_key": "unused",
+        "api_key": SDK_KEY["x-api-key"],
         "max_retries": 0,
         "timeout": PATIENCE,
         "http_client": server.client,

@@ -132,3 +132,14 @@ def test_errors_have_anthropics_shape(tiny_server, body, words):
         plain(tiny_server, stream=True, extra_body=body)
     error = ErrorResponse.model_validate(caught.value.body).error
     assert error.type == "invalid_request_error" and words in error.message
+
+
+@both_modes
+def test_a_full_context_is_told_apart_from_max_tokens(tiny_server, ask):
+    context = tiny_server.get("/v1/models").json()["data"][0]["max_model_len"]
+    count = anthropic_client(tiny_server).messages.count_tokens
+    room = context - count(model="any", messages=HELLO).input_tokens
+    messages = [{"role": "user", "content": "Hello" + " word" * (room - 3)}]
+    options = {"messages": messages, "extra_body": {"ignore_eos": True}}
+    reasons = [ask(tiny_server, max_tokens=most, **options).stop_reason for most in (3, 4)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]

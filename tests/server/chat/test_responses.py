@@ -106,7 +106,7 @@ def test_codex_tools_come_back_under_their_declared_names(scripted_server, ask, 
         "*** Begin\n",
     )
     assert [tool.type for tool in response.tools] == ["function", "namespace", "custom"]
-    assert scripted_server.log().count("web_search") == 1
+    assert scripted_server.log().count("tools[].type=web_search") == 1
 
     history = [
         {"role": "user", "content": "Hello"},
@@ -143,7 +143,7 @@ def test_logprobs_are_included_if_asked(tiny_server, ask):
         ({"background": True}, "background"),
         ({"input": []}, "input"),
         ({"input": "word " * 9000}, "input"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",

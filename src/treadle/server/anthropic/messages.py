@@ -1,7 +1,8 @@
 """`/v1/messages` and `/v1/messages/count_tokens`."""
 
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -13,7 +14,6 @@ from treadle.frontend.chat import (
     Block,
     ChatGeneration,
     Event,
-    Reply,
     encode_chat,
 )
 from treadle.server import http, streams
@@ -37,16 +37,17 @@ _STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"
 async def create_message(request: Request, body: MessagesRequest) -> Response:
     settings = body.to_input()
     chat = await http.compute(body.to_chat, is_heavy=http.has_large_body(request))
+    body.check_readable(chat)
     started = await run_chat(request, chat, settings)
+    stop = partial(_stop, started, body.max_tokens, http.get_manager(request).context_length)
     model = http.model_name(request)
     message = {"id": settings.rid, "type": "message", "role": "assistant", "model": model}
     if settings.stream:
-        return streams.EventStream(started.generation, _events(started, message), _error_event)
+        events = _events(started, message, stop)
+        return streams.EventStream(started.generation, events, _error_event)
     [reply] = started.replies
     content = [_content_block(block, block.text) for block in reply.blocks]
-    return http.json_response(
-        message | _stop(reply) | {"content": content, "usage": _usage(started)}
-    )
+    return http.json_response(message | stop() | {"content": content, "usage": _usage(started)})
 
 
 @http.with_body
@@ -67,8 +68,9 @@ def _error_event(error: RequestError) -> bytes:
     return streams.sse(error_body(error), "error")
 
 
-async def _events(started: ChatGeneration, message: Json) -> AsyncGenerator[bytes, None]:
-    [reply] = started.replies
+async def _events(
+    started: ChatGeneration, message: Json, stop: Callable[[], Json]
+) -> AsyncGenerator[bytes, None]:
     is_first = True
     async for _, events, _ in started.updates():
         if is_first:  # only now is it known how much of the prompt was cached
@@ -77,9 +79,7 @@ async def _events(started: ChatGeneration, message: Json) -> AsyncGenerator[byte
             usage = _usage(started) | {"output_tokens": 0}
             yield _event("message_start", message=message | empty | {"usage": usage})
         yield b"".join(chunk for event in events for chunk in _translate(event))
-    yield _event("message_delta", delta=_stop(reply), usage=_usage(started)) + _event(
-        "message_stop"
-    )
+    yield _event("message_delta", delta=stop(), usage=_usage(started)) + _event("message_stop")
 
 
 def _translate(event: Event) -> Iterator[bytes]:
@@ -118,7 +118,12 @@ def _content_block(block: Block, text: str) -> Json:
     return {"type": "tool_use", **call}
 
 
-def _stop(reply: Reply) -> Json:
+def _stop(started: ChatGeneration, max_tokens: int | None, context_length: int) -> Json:
+    [reply], [sequence] = started.replies, started.generation.sequences
+    is_full = sequence.prompt_tokens + sequence.completion_tokens >= context_length
+    if reply.ending == "length" and is_full and sequence.completion_tokens != max_tokens:
+        # After "max_tokens" a client would ask for more, and now it has to shorten its history.
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     if reply.ending == "stop" and reply.finish and isinstance(reply.finish.matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": reply.finish.matched}
     return {"stop_reason": _STOP_REASONS[reply.ending], "stop_sequence": None}

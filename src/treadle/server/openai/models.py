@@ -6,8 +6,8 @@ from fastapi import Request, Response
 
 from treadle.errors import RequestError
 from treadle.frontend.fields import shown
+from treadle.frontend.openai_reply import Json
 from treadle.server import http
-from treadle.server.openai.common import Json
 
 _STARTED_AT = int(time.time())
 

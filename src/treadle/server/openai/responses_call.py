@@ -1,42 +1,54 @@
-"""From the body of `/v1/responses` to a `Chat`."""
+"""From the body of `/v1/responses` to a `Chat`. No item is refused: a client cannot repair one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
-from treadle.chat.conversation import Chat, Message, Tool, ToolCall
-from treadle.frontend.api_request import check_continuation, check_tools, text_of
+from treadle.chat.conversation import Chat, Message, ToolCall, unread_note
+from treadle.frontend.api_request import check_continuation, check_tools, set_schema, text_of
 from treadle.frontend.fields import Skipped
-from treadle.frontend.openai_request import as_object
-from treadle.server.openai import responses_request as api
-from treadle.server.openai.common import Json
+from treadle.frontend.openai_messages import as_object
+from treadle.frontend.openai_reply import Json
+from treadle.server.openai import responses_items as api
+from treadle.server.openai.responses_request import AllowedTools, ChosenTool, ResponsesRequest
+from treadle.server.openai.responses_tools import Toolbox, flat_name
 
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
+# Starts the `encrypted_content` of our own compaction items. The summary follows as plain text.
+SUMMARY_PREFIX = "treadle-summary-1:"
+_SUMMARIZE = (
+    "Summarize this conversation for someone who will carry on from the summary alone: the task, "
+    "what has been done and found, and what is left. Call no tool."
+)
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "previous_response_id",
+    "temperature",
+    "top_p",
+    "text",
+)
+_BOOKKEEPING = {"type", "id", "call_id", "status", "execution", "agent", "caller", "created_by"}
+_OPAQUE = {
+    "image_url": "image",
+    "audio_url": "audio",
+    "file_data": "file",
+    "encrypted_content": "encrypted text",
+    "fingerprint": "fingerprint",
 }
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "text")
-
-
-@dataclass(frozen=True)
-class DeclaredTool:
-    """A tool as the client knows it. The model knows every tool as a function with a flat name."""
-
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
 
 
 class ResponsesCall:
-    def __init__(self, body: api.ResponsesRequest) -> None:
+    """`items` is the whole conversation: the body's input, with what it refers to filled in."""
+
+    def __init__(self, body: ResponsesRequest, items: list[api.InputItem]) -> None:
         self.settings = body.to_input()
         self.echo: Json = {key: body.raw.get(key) for key in _ECHOED} | {
             "parallel_tool_calls": body.parallel_tool_calls,
             "tool_choice": body.raw.get("tool_choice") or "auto",
             "tools": [tool.raw for tool in body.tools if not isinstance(tool, Skipped)],
         }
-        self.declared: dict[str, DeclaredTool] = {}
         self.chat = chat = Chat(
             messages=[Message("system", body.instructions)] if body.instructions else [],
             parallel_tool_calls=body.parallel_tool_calls,
@@ -44,71 +56,128 @@ class ResponsesCall:
             template_kwargs=body.chat_template_kwargs,
         )
         chat.hint_effort(body.reasoning.effort)
-        for tool in body.tools:
-            self._add_tool(tool)
-        if isinstance(body.input, str):
-            chat.messages.append(Message("user", body.input))
-        else:
-            chat.messages += _join_assistant_items(self._read_items(body.input))
-        if not chat.messages:
+        self.tools = Toolbox(chat, body.tools)
+        self._format = body.text.format
+        self._has_begun = False  # with a turn that is not the system's
+        for item in items:
+            if message := self._read(item):
+                chat.messages.append(message)
+                self._has_begun |= message.role != "system"
+        chat.messages = list(_join_assistant_items(chat.messages))
+        self.tools.settle()
+        if not items or not chat.messages:
             raise body.field_error("input", "has no message")
-        match body.tool_choice:
-            case api.ChosenTool(namespace=namespace, name=name):
-                chat.force_call(_flat_name(namespace, name))
-            case api.AllowedTools() as allowed:
-                chat.tool_choice = allowed.mode
-                chat.allowed_tools = list(self._allowed_names(allowed))
-            case mode:
-                chat.tool_choice = mode
+        self._check_readable(items[-1])
+        self.compacts = isinstance(items[-1], api.CompactionTrigger)
+        if self.compacts:
+            chat.messages.append(Message("user", _SUMMARIZE))
+            chat.allowed_tools = []  # they stay in the prompt, which is cached
+        else:
+            self._constrain(body)
         check_continuation(chat)
         check_tools(chat)
 
-    def _add_tool(self, spec: api.AnyTool, namespace: api.Namespace | None = None) -> None:
-        if isinstance(spec, api.Namespace):
-            for member in spec.tools:
-                self._add_tool(member, spec)
-        elif not isinstance(spec, Skipped):
-            tool = _custom_tool(spec) if isinstance(spec, api.CustomTool) else spec.to_tool()
-            group = namespace.name if namespace else None
-            if namespace:
-                about = f"{namespace.description}\n{tool.description}"
-                flat = {"name": _flat_name(group, tool.name), "description": about.strip()}
-                tool = replace(tool, definition=tool.definition | flat)
-            self.chat.tools.append(tool)
-            self.declared[tool.name] = DeclaredTool(spec.name, group, spec.type == "custom")
+    def _constrain(self, body: ResponsesRequest) -> None:
+        chat, form = self.chat, self._format
+        if isinstance(form, api.SchemaFormat):
+            set_schema(self.settings, form.path_of("schema"), form.schema)
+        elif form.type == "json_object":
+            set_schema(self.settings, form.json_path, {"type": "object"})
+        match body.tool_choice:
+            case ChosenTool(namespace=namespace, name=name):
+                chat.force_call(flat_name(namespace, name))
+            case AllowedTools() as allowed:
+                chat.tool_choice, chat.allowed_tools = allowed.mode, self.tools.names(allowed.tools)
+            case mode:
+                chat.tool_choice = mode
 
-    def _read_items(self, items: list[api.InputItem]) -> Iterator[Message]:
-        for item in items:
-            match item:
-                case api.MessageItem(role=role):
-                    yield Message("system" if role == "developer" else role, text_of(item.content))
-                case api.ReasoningItem():
-                    reasoning = text_of(item.content) or text_of(item.summary)
-                    yield Message("assistant", reasoning=reasoning)
-                case api.FunctionCallItem():
-                    yield _call(item, as_object(item.arguments))
-                case api.CustomCallItem():
-                    yield _call(item, {"input": item.input})
-                case api.CallOutputItem():
-                    yield Message("tool", text_of(item.output), tool_call_id=item.call_id)
-                case api.AdditionalTools():
-                    for tool in item.tools:
-                        self._add_tool(tool)
+    def _check_readable(self, last: api.InputItem) -> None:
+        """A lone question about an image is better refused than answered blind."""
+        if self.chat.is_opening and isinstance(last, api.MessageItem):
+            for part in () if isinstance(last.content, str) else last.content:
+                if part.type in ("input_image", "input_audio", "input_file"):
+                    problem = "must be text: this model reads no images, audio or files"
+                    raise part.field_error("type", problem)
 
-    def _allowed_names(self, allowed: api.AllowedTools) -> Iterator[str]:
-        for tool in allowed.tools:
-            if isinstance(tool, api.AllowedNamespace):
-                yield from (key for key, it in self.declared.items() if it.namespace == tool.name)
-            elif isinstance(tool, api.AllowedTool):
-                yield _flat_name(tool.namespace, tool.name)
+    def _read(self, item: api.InputItem) -> Message | None:
+        match item:
+            case api.MessageItem(role=role) if role:
+                return Message("system" if role == "developer" else role, text_of(item.content))
+            case api.AgentMessage():
+                return Message("user", f"[From {item.author}]\n{text_of(item.content)}")
+            case api.ReasoningItem():
+                reasoning = text_of(item.content) or text_of(item.summary)
+                return Message("assistant", reasoning=reasoning) if reasoning else None
+            case api.FunctionCallItem():
+                name = flat_name(item.namespace, item.name)
+                return _call(item.call_id, name, as_object(item.arguments))
+            case api.CustomCallItem():
+                name = flat_name(item.namespace, item.name)
+                return _call(item.call_id, name, {"input": item.input})
+            case api.CallOutputItem():
+                return Message("tool", text_of(item.output), tool_call_id=item.call_id)
+            case api.ToolSearchOutput(execution="server"):
+                self.chat.load_tools(self.tools.declare(item.tools))
+            case api.ToolSearchOutput():
+                tools = self.tools.declare(item.tools)
+                text = "\n".join(tool.name for tool in tools) or "No tool was found."
+                return Message("tool", text, tool_call_id=item.call_id, loaded_tools=tools)
+            case api.AdditionalTools():
+                self.tools.add(item.tools, at_top=not self._has_begun)
+            case api.ConfigurationUpdate():
+                self.chat.hint_effort(item.reasoning.effort)
+                self._format = item.text.format if item.text else self._format
+                self.tools.update(item.tools)
+            case api.CompactionItem(encrypted_content=text):
+                is_ours = text.startswith(SUMMARY_PREFIX)
+                text = (
+                    text.removeprefix(SUMMARY_PREFIX) if is_ours else unread_note("encrypted text")
+                )
+                return Message("user", f"[A summary of the conversation so far]\n{text}")
+            case api.TimeReminder():
+                return Message("system", f"[The time is {item.current_time}]")
+            case api.OtherItem():
+                return _built_in(item)
+        return None
 
 
-def _call(item: api.FunctionCallItem | api.CustomCallItem, arguments: Json) -> Message:
-    call = ToolCall(item.call_id, _flat_name(item.namespace, item.name), arguments)
-    return Message("assistant", tool_calls=[call])
+def _call(call_id: str, name: str, arguments: Json) -> Message:
+    return Message("assistant", tool_calls=[ToolCall(call_id, name, arguments)])
 
 
-def _join_assistant_items(messages: Iterator[Message]) -> Iterator[Message]:
+def _built_in(item: api.OtherItem) -> Message | None:
+    """What a client ran, such as `shell_call`, reads as a function call and its result.
+
+    What a server ran has no `call_id` and is skipped: the reply after it says what was found.
+    """
+    is_output = item.type.endswith("_output")
+    call_id = item.call_id or (item.id if is_output else None)  # as `local_shell_call_output` has
+    if not isinstance(call_id, str) or item.execution == "server":
+        return None
+    fields = _readable({key: it for key, it in item.raw.items() if key not in _BOOKKEEPING})
+    if is_output:
+        result = fields.get("output", fields)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return Message("tool", text or str(item.status or ""), tool_call_id=call_id)
+    if fields.keys() == {"arguments"} and isinstance(fields["arguments"], str | dict):
+        fields = as_object(fields["arguments"])
+    return _call(call_id, item.type.removesuffix("_call"), fields)
+
+
+def _readable(value: Any) -> Any:
+    """The same JSON, with notes for what is not text, and no nulls."""
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: unread_note(_OPAQUE[key]) if key in _OPAQUE else _readable(it)
+        for key, it in value.items()
+        if it is not None
+    }
+
+
+def _join_assistant_items(messages: Iterable[Message]) -> Iterator[Message]:
     """One turn's reasoning, text and calls come as separate items."""
     for role, run in groupby(messages, key=lambda message: message.role):
         items = list(run)
@@ -121,16 +190,3 @@ def _join_assistant_items(messages: Iterator[Message]) -> Iterator[Message]:
             reasoning="".join(item.reasoning for item in items),
             tool_calls=[call for item in items for call in item.tool_calls],
         )
-
-
-def _custom_tool(spec: api.CustomTool) -> Tool:
-    """A tool that takes free text, as a function with that one argument."""
-    definition = spec.to_tool().definition | {"parameters": _CUSTOM_PARAMETERS}
-    if isinstance(form := spec.format, api.GrammarFormat):
-        grammar = f"The input must match this {form.syntax} grammar:\n{form.definition}"
-        definition["description"] = f"{spec.description}\n{grammar}".strip()
-    return Tool(definition)
-
-
-def _flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name

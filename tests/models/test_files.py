@@ -168,6 +168,14 @@ def test_stacked_experts_give_the_same_bits(tiny_family, tmp_path):
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_moe", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gemma4_moe", {"per_layer_config": {"1": {"hidden_size": 8}}}, "hidden_size"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("gemma4_moe", {"is_causal": False}, "is_causal"),
+        ("llama", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("llama", {"residual_multiplier": 0.22}, "residual_multiplier"),
+        ("llama", {"compression_config": {"quant_method": "compressed-tensors"}}, "compressed"),
+        ("qwen3", {"attention_chunk_size": 8}, "attention_chunk_size"),
+        ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )
@@ -178,6 +186,11 @@ def test_what_cannot_run_is_refused_before_the_weights_are_fetched(
     with pytest.raises(ModelError, match=words) as caught:
         model_builder(load_model_config(tmp_path), str(tmp_path))
     assert "\n" not in str(caught.value)
+
+
+def test_keys_that_change_nothing_are_taken(tiny_family, copy_of):
+    neutral = {"is_causal": True, "logit_scale": 1.0, "clip_qkv": None, "per_layer_config": {}}
+    assert np.array_equal(logprobs(copy_of("llama", **neutral)), logprobs(tiny_family("llama")[0]))
 
 
 def test_a_null_is_a_missing_key_except_where_it_means_none(tiny_family, copy_of):

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
 from treadle.checkpoint.tensors import same_values, take_rows
+from treadle.errors import ModelError
 from treadle.models.config import ModelConfig
 from treadle.models.rope import make_rope
 from treadle.models.weights import Projection, Weights, activation_of
@@ -102,6 +103,10 @@ class Decoder:
     def check(cls, config: ModelConfig) -> None:
         """Raise `ModelError` for settings that would change the maths and are not implemented."""
         activation_of(config)
+        if not config.raw.get("is_causal", True):
+            raise ModelError("is_causal: false is not supported: it is for embeddings")
+        if config.raw.get("use_bidirectional_attention") in (True, "all"):
+            raise ModelError("use_bidirectional_attention is not supported: it is for embeddings")
         for layer in set(config.layers):
             if layer.cache.kind != "recurrent":
                 make_rope(config, layer, config.max_context_length)

@@ -11,6 +11,16 @@ from treadle.models.gguf_format import GgufFormat
 
 # For these, a null means "none" and only a missing key means the default.
 _NULLABLE = ("sliding_window", "num_key_value_heads")
+# Keys of related architectures, each with the value that changes nothing.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "scale_emb"), 1),
+    **dict.fromkeys(("logit_scale", "logits_scaling"), 1),
+    **dict.fromkeys(("attention_multiplier", "scale_depth", "clip_qkv"), None),
+    "attention_chunk_size": None,
+    "add_cross_attention": False,
+    "per_layer_config": {},
+}
 _WIDEST = 2**22  # far beyond any model; it bounds the vectors that planning makes
 
 
@@ -22,6 +32,13 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for missing keys
     spellings: ClassVar[dict[str, str]] = {}  # its own keys, and the usual ones that they stand for
     gguf: ClassVar[GgufFormat | None] = None
+    implements: ClassVar[tuple[str, ...]] = ()  # of the keys in `_NEUTRAL`
+
+    def check(self, raw: Settings) -> None:
+        """Refuse a key that its own decoder would pass over, though it changes the maths."""
+        for key, neutral in _NEUTRAL.items():
+            if raw.get(key, neutral) != neutral and key not in self.implements:
+                raise ModelError(f"{key} in config.json is not supported for {self.model_type}")
 
     def read(self, stored: dict[str, Any]) -> Settings:
         """The keys of the text model, in the usual spelling and with the defaults."""

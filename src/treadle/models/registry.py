@@ -65,12 +65,15 @@ def architecture_for(raw: Settings) -> type[Decoder]:
 def check_supported(config: ModelConfig) -> type[Decoder]:
     """Return the model's architecture, or raise `ModelError`. No weights are needed."""
     architecture = architecture_for(config.raw)
-    if "quantization_config" in config.raw:
-        method = config.raw.table("quantization_config").get("quant_method", "an unnamed method")
+    for key in config.raw.keys() & {"quantization_config", "compression_config"}:
+        method = config.raw.table(key).get("quant_method", "an unnamed method")
         raise ModelError(
             f"checkpoints that are already quantized (here with {method}) are not supported: "
             "use the 16-bit one with --quantization, or a GGUF file"
         )
+    family = family_for(config.model_type)
+    if family.model_type and architecture is family.decoder:  # one from outside may read any key
+        family.check(config.raw)
     architecture.check(config)
     return architecture
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops
-from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import FULL, SLIDING, ModelConfig, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream
@@ -29,10 +28,6 @@ class Gemma3(Decoder):
     def check(cls, config: ModelConfig) -> None:
         super().check(config)
         config.raw.number("final_logit_softcapping", 0)
-        if config.raw.get("attn_logit_softcapping"):
-            raise ModelError("attn_logit_softcapping is not supported")
-        if config.raw.get("use_bidirectional_attention") in (True, "all"):
-            raise ModelError("use_bidirectional_attention is not supported: it is for embeddings")
 
     def layer(self, weights: Weights) -> Layer:
         attention = self.attention(weights.under("self_attn"))
@@ -67,6 +62,7 @@ class Gemma3Family(Family):
     defaults |= {"sliding_window": 4096, "hidden_act": "gelu_pytorch_tanh"}
     defaults |= {"tie_word_embeddings": True, "eos_token_id": 1}
     spellings: ClassVar = {"hidden_activation": "hidden_act"}
+    implements = ("final_logit_softcapping",)
 
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, raw.size("sliding_window_pattern", 6), SLIDING)

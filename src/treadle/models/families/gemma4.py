@@ -129,6 +129,7 @@ class Gemma4UnifiedFamily(Family):
         "hidden_activation": "hidden_act",
         "top_k_experts": "num_experts_per_tok",
     }
+    implements = ("final_logit_softcapping", "per_layer_config")
 
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, 6, SLIDING)

@@ -4,9 +4,8 @@ from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.tensors import transpose
-from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
-from treadle.models.config import ModelConfig, Settings
+from treadle.models.config import Settings
 from treadle.models.decoder import Decoder, Layer, PreNormLayer
 from treadle.models.family import Family, shape
 from treadle.models.weights import Projection, Weights
@@ -16,12 +15,6 @@ class Gpt2(Decoder):
     table_name = "wte"
     layers_name = "h"
     sized_by_layer_shape = True
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        super().check(config)
-        if config.raw.get("add_cross_attention"):
-            raise ModelError("add_cross_attention is not supported")
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)

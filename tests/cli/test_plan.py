@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.planner.shapes import RECURRENT, write_shape
+from tests.servers import ROOT
 from treadle.cli.main import main
 
 
@@ -34,6 +36,30 @@ def test_the_table_shows_each_limit_what_set_it_and_the_memory(qwen, capsys):
     assert "threads 3 --threads" in lines
     assert "weights 2.88 GiB bfloat16" in lines
     assert any(line.startswith("note: context_length is") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        ("--memory-gb 16", 0, ["int8", "int4"]),
+        ("--memory-gb 16 --quantization int8", 0, ["int4"]),
+        ("--memory-gb 16 --context-length 32768", 2, ["int8"]),
+        ("--memory-gb 30", 0, ["int8"]),
+        ("--memory-gb 7", 2, ["int4"]),
+        ("--memory-gb 4", 2, []),
+    ],
+)
+def test_the_quantizations_that_fit_are_named(tmp_path, capsys, flags, status, named):
+    published = json.loads((ROOT / "tests/models/published.json").read_text())
+    llama = write_shape(tmp_path, published["meta-llama/Llama-3.1-8B"]["config"])
+    command = ["plan", str(llama), *flags.split()]
+    assert main(command) == status
+    printed = "".join(capsys.readouterr())
+    advice = dict(re.findall(r"--quantization (int.) fits with a context of (\d+)", printed))
+    assert list(advice) == named and ("no --quantization fits" in printed) == (not named)
+    for name, context in advice.items():
+        assert main([*command, "--quantization", name, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["context_length"] == int(context)
 
 
 def test_the_table_shows_the_state_slots_and_each_rank(tmp_path, capsys):

@@ -4,7 +4,8 @@ A value that the user gave is kept or refused, never adjusted. A derived one is,
 """
 
 import copy
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle import system
@@ -84,7 +85,39 @@ def make_plan(
     _check_against_model(args, model_config)
     if num_prompts is not None and num_prompts < 1:
         raise ConfigError(f"--num-prompts must be above 0, not {num_prompts}")
+    try:
+        plan = _plan(args, model_config, memory_bytes, num_prompts)
+    except ConfigError as error:
+        if "memory" not in str(error):
+            raise
+        advice = _quantization_advice(args, model_config, memory_bytes, context=0)
+        raise ConfigError("; ".join([str(error), *advice])) from None
+    is_pool_given = args.max_total_tokens or args.kv_cache_gb
+    if plan.set_by["context_length"] != "the KV pool" or is_pool_given:
+        return plan
+    advice = _quantization_advice(args, model_config, memory_bytes, plan.context_length)
+    return replace(plan, notices=(*plan.notices, *advice))
 
+
+def _quantization_advice(
+    args: ServerArgs, model: ModelConfig, memory_bytes: int, context: int
+) -> list[str]:
+    """A sentence on those that give more than this context, unless none can be chosen."""
+    if args.backend == "torch" or (context and args.quantization == "int4"):
+        return []
+    args, gains = copy.copy(args), []
+    for name in ("int8", "int4"):
+        args.quantization = name
+        with suppress(ConfigError):
+            if (longer := _plan(args, model, memory_bytes).context_length) > context:
+                gains.append(f"--quantization {name} fits with a context of {longer}")
+                context = longer
+    return [", and ".join(gains) or f"no --quantization {'gives more' if context else 'fits'}"]
+
+
+def _plan(
+    args: ServerArgs, model_config: ModelConfig, memory_bytes: int, num_prompts: int | None = None
+) -> Plan:
     costs = footprint.fullest(args, model_config)
     sizes = PoolSizes(args, model_config, costs)
     replicas = 1 if args.device == "cuda" else args.dp_size
@@ -153,8 +186,6 @@ def _check_against_model(args: ServerArgs, model: ModelConfig) -> None:
 
 def _no_room(sizes: PoolSizes, weights: int, processes: int, memory_bytes: int) -> str:
     args, fixes = sizes.args, ["add memory"]
-    if args.backend != "torch" and footprint.weight_type(args, sizes.model) not in ("int4", "GGUF"):
-        fixes.append("shrink the weights with --quantization")
     if args.device == "cuda":
         fixes += ["raise --mem-fraction-static"] if (args.mem_fraction_static or 1) < 1 else []
         fixes.append("use more GPUs with --tp or --pp")

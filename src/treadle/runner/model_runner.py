@@ -22,6 +22,7 @@ from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
 from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
+from treadle.runner.load_progress import showing_progress
 from treadle.units import GIB
 
 if TYPE_CHECKING:
@@ -200,7 +201,8 @@ class ModelRunner:
         build = model_builder(config, model_path, revision, *options)
 
         def build_and_confirm(packer: Packer) -> Model:
-            model = build(packer)
+            with showing_progress(packer, config, self._shard, load_format) as watched:
+                model = build(watched)
             if confirm:
                 confirm()
             return model

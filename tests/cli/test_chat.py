@@ -176,6 +176,21 @@ def test_piped_lines_are_messages_and_replies_stay_text(other, capsys):
     ]
 
 
+def test_commands(other, monkeypatch, capsys):
+    lines = "a|/SYSTEM  Be Brief|b|/clear|/sytem x|/clear all|//tmp is full|/system|/no_think"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(lines.replace("|", "\n")))
+    other.events = [delta(content="ok"), "[DONE]"]
+    assert main(["chat", other.url, "--system", "First"]) == 0
+    assert [[it["content"] for it in request["messages"]] for request in other.requests] == [
+        ["First", "a"],
+        ["Be Brief", "a", "ok", "b"],
+        ["Be Brief", "/tmp is full"],
+        ["/tmp is full", "ok", "/no_think"],
+    ]
+    err = capsys.readouterr().err
+    assert "/sytem is not a command" in err and "/clear takes no text" in err
+
+
 @pytest.mark.parametrize(
     ("events", "flags", "status", "message"),
     [

@@ -11,9 +11,12 @@ import pytest
 
 from tests.servers import PATIENCE, is_gone, wait_until
 from treadle.cli.main import main
+from treadle.cli.prompt_files import read_jobs
+from treadle.cli.result_file import ResultFile
 
 TREADLE = [sys.executable, "-c", "import sys; from treadle.cli.main import main; sys.exit(main())"]
 GREEDY = ["--temperature", "0", "--threads", "1"]
+CHAT, HI = "/v1/chat/completions", [{"role": "user", "content": "Hi"}]
 
 
 def write_lines(path, *records):
@@ -58,6 +61,8 @@ def test_bad_lines_are_named_and_lose_nothing(tiny_model, tiny_server, tmp_path,
     for result in results[1:7]:
         assert causes[result["line"]] in result["error"]
         assert f"line {result['line']}: {result['error']}" in err
+    assert f"{target}.1 keeps the earlier results" in err
+    assert (tmp_path / "out.jsonl.1").read_text() == "older results\n"
     assert "6 of 9 prompts failed" in err and "only copied to the results: 'label'" in err
     first, *_, chat, _, last = results
     assert (first["input"]["id"], len(first["output_ids"])) == (7, 40)
@@ -66,6 +71,103 @@ def test_bad_lines_are_named_and_lose_nothing(tiny_model, tiny_server, tmp_path,
     served = tiny_server.post("/v1/chat/completions", body).json()
     assert chat["text"] == served["choices"][0]["message"]["content"].removeprefix(" ")
     assert chat["meta_info"]["prompt_tokens"] == served["usage"]["prompt_tokens"]
+
+
+def batch_line(custom_id, url, **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def test_lines_act_as_over_http_with_the_flags_as_defaults(
+    tiny_model, tiny_server, tmp_path, capsys
+):
+    def schema(value):
+        return {"name": "it", "schema": {"const": value}}
+
+    own_format = {"response_format": {"type": "json_schema", "json_schema": schema([2])}}
+    free = {"response_format": {"type": "text"}, "max_completion_tokens": 3}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"const": {"a": 1}}}}
+    forced = {"messages": HI, "tools": [tool], "tool_choice": tool}
+    own_system = [{"role": "developer", "content": "Mine."}, *HI]
+    source = write_lines(
+        tmp_path / "in.jsonl",
+        '{"prompt": "Hi", "id": 1e999, "x": [NaN], "priority": "high", "suffix": "s"}',
+        {"input_ids": [5], "logprobs": 3, **own_format},
+        {"prompt": "Hi", **free},
+        {"messages": own_system, **free},
+        forced,
+        batch_line("chat", CHAT, messages=HI, stream=True, colour=1, **free),
+        batch_line("text", "/v1/completions", prompt="Hi", **free),
+        batch_line("refused", CHAT, messages=HI, temperature=-1),
+        batch_line("elsewhere", "/v1/embeddings", input="Hi"),
+        batch_line("chat", CHAT, messages=HI),
+        '{"custom_id": "torn',
+    )
+    (tmp_path / "schema.json").write_text(json.dumps(schema([1])), encoding="utf-16")
+    flags = ["--system", "Be brief.", "--json-schema", str(tmp_path / "schema.json"), *GREEDY]
+    assert main(["generate", str(tiny_model), "--input", source, *flags]) == 1
+    out, err = capsys.readouterr()
+    results = [json.loads(line, parse_constant=pytest.fail) for line in out.splitlines()]
+    first, ids, briefed, own, call, chat, text, refused, elsewhere, twice, torn = results
+
+    def served(url, **body):
+        return tiny_server.post(url, {"temperature": 0} | body)
+
+    assert (json.loads(first["text"]), json.loads(ids["text"])) == ([1], [2])
+    assert (first["input"]["id"], first["input"]["x"]) == ("1e999", [None])
+    assert ids["meta_info"]["output_top_logprobs"]
+    assert "copied to the results: 'priority', 'suffix', 'x'" in err and "ignored: 'colour'" in err
+    system = {"role": "system", "content": "Be brief."}
+    for result, messages in ((own, own_system), (briefed, [system, *HI])):
+        expected = served(CHAT, messages=messages, **free).json()
+        assert result["message"] == expected["choices"][0]["message"]
+        assert result["meta_info"]["prompt_tokens"] == expected["usage"]["prompt_tokens"]
+    assert json.loads(call["message"]["tool_calls"][0]["function"]["arguments"]) == {"a": 1}
+
+    assert (chat["custom_id"], chat["error"], chat["response"]["status_code"]) == (
+        "chat",
+        None,
+        200,
+    )
+    assert chat["response"]["body"]["choices"] == expected["choices"]
+    assert chat["response"]["body"]["object"] == "chat.completion"
+    expected = served("/v1/completions", prompt="Hi", **free).json()
+    assert text["response"]["body"]["choices"] == expected["choices"]
+    assert refused["response"]["status_code"] == 400
+    assert refused["response"]["body"] == served(CHAT, messages=HI, temperature=-1).json()
+    for result, cause in ((elsewhere, "url must be"), (twice, "of line 6"), (torn, "valid JSON")):
+        assert cause in result["error"]["message"]
+    assert (torn["custom_id"], torn["response"]) == (None, None)
+
+
+def test_resume_runs_only_what_is_missing(tiny_model, tmp_path, capsys):
+    def request(name, prompt):
+        return batch_line(name, "/v1/completions", prompt=prompt)
+
+    target = tmp_path / "out.jsonl"
+    flags = ["--output", str(target), "--resume", "--max-new-tokens", "2", *GREEDY]
+    command = ["generate", str(tiny_model), "--input", str(tmp_path / "in.jsonl"), *flags]
+    kept, twice, several = {"prompt": "é\ud83d", "id": 1}, {"prompt": "b"}, {"prompt": "c", "n": 3}
+    lines = [kept, twice, {"prompt": "gone"}, request("same", "d"), request("edited", "e"), several]
+    write_lines(tmp_path / "in.jsonl", *lines)
+    assert main(command) == 0
+    before = read_results(target)
+    target.write_bytes(torn := target.read_bytes()[:-30])  # as `kill -9` may leave it
+
+    lines = [several, twice, request("edited", "f"), twice, request("same", "d"), kept]
+    write_lines(tmp_path / "in.jsonl", *lines)
+    assert main(command) == 0
+    assert "3 of 6 prompts are done" in capsys.readouterr().err
+    after = read_results(target)
+    order = [result.get("line") or result["custom_id"] for result in after]
+    assert order == [1, 1, 1, 2, "edited", 4, "same", 6]
+    assert [after[3], after[6], after[7]] == [before[1], before[3], before[0] | {"line": 6}]
+    assert after[0]["meta_info"]["id"] != before[5]["meta_info"]["id"]
+    assert after[4]["id"] != before[4]["id"] and after[5] != after[3] | {"line": 4}
+    assert (tmp_path / "out.jsonl.1").read_bytes() == torn
+
+    command[1] = "no/model"  # none is needed now
+    assert main(command) == 0 and read_results(target) == after
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl", "out.jsonl.1"}
 
 
 def test_standard_input_with_a_progress_bar_on_an_ascii_terminal(tiny_model):
@@ -108,6 +210,7 @@ def test_a_run_that_is_cut_short_keeps_what_has_finished(tiny_model, tmp_path, e
         try:
             wait_until(lambda: target.exists() and target.read_text())
             children = psutil.Process(run.pid).children()
+            assert main(["generate", str(tiny_model), *map(str, flags), "--resume"]) == 2  # locked
             if ending == "ctrl-c":
                 run.send_signal(signal.SIGINT)
             else:
@@ -118,6 +221,9 @@ def test_a_run_that_is_cut_short_keeps_what_has_finished(tiny_model, tmp_path, e
     assert (run.returncode, b"Traceback" in err) == (status, False)
     assert [result["line"] for result in read_results(target)] == [1, 3]
     wait_until(lambda: all(map(is_gone, children)))
+    with ResultFile(str(target)) as results:
+        finished, others = results.finished(read_jobs(source))
+    assert (list(finished), others) == ([1], 0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -137,6 +243,9 @@ def test_a_full_disk(tiny_model, capsys):
         ("--input missing.txt", "cannot read missing.txt"),
         ("--input in.txt --output ./in.txt", "would overwrite the input"),
         ("hi --output no/where", "cannot write no/where"),
+        ("hi --resume", "--resume needs a file"),
+        ("hi --json-schema in.txt", "in.txt is not valid JSON"),
+        ('hi --output in.txt --json-schema {"type":"integr"}', "--json-schema"),
         ("hi --top-p 2", "--top-p must be a number"),
         ("hi --port 8000", "--port is for `treadle serve`"),
         ("hi --output in.txt --context-length 99999999", "exceeds the model's"),

@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
-from treadle.args.flags import Flag
+from treadle.args.flags import Flag, dashed
 from treadle.args.unknown_flags import unknown_flag_message
 from treadle.errors import ConfigError
 
@@ -84,16 +85,26 @@ def add_flags(parser: argparse.ArgumentParser, flags: list[Flag]) -> None:
             raise ConfigError(f"the field {flag.field} cannot be a flag: {error}") from None
 
 
-def read_flags(args: argparse.Namespace, flags: list[Flag]) -> dict[str, Any]:
-    """The values that the user gave, by field name."""
+def given_flags(args: argparse.Namespace, flags: list[Flag]) -> dict[str, Any]:
+    """The values on the command line, by field name."""
     given = {f.field: f.parse(getattr(args, f.field)) for f in flags if hasattr(args, f.field)}
     if args.model is not None and given.setdefault("model_path", args.model) != args.model:
         raise ConfigError(f"two models are named: {args.model!r} and {given['model_path']!r}")
+    return given
+
+
+def read_flags(args: argparse.Namespace, flags: list[Flag]) -> dict[str, Any]:
+    """A server's values: those on the command line, and the rest from `--config`."""
+    given = given_flags(args, flags)
     if args.config is None:
         return given
     from treadle.args.config_file import read_config_file
 
-    return read_config_file(args.config, flags) | given
+    stored = read_config_file(args.config, flags)
+    own = {flag.field: stored.pop(flag.field) for flag in flags if flag.field in stored}
+    if names := ", ".join(dashed(field) for field in stored if field != "url"):
+        print(f"note: only chat and generate take {names} from {args.config}", file=sys.stderr)
+    return own | given
 
 
 def _add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:

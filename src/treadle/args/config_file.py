@@ -14,11 +14,22 @@ from treadle.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), "true")
 _BOOLEANS |= dict.fromkeys(("false", "no", "off"), "false")
+# One file serves every command, so beside an engine's flags it may hold these of its clients.
+CLIENT_FLAGS = [
+    Flag(field, kind, optional=True, default=None)
+    for field, kind in {
+        **dict.fromkeys(("url", "system"), str),
+        **dict.fromkeys(("max_new_tokens", "top_k", "seed"), int),
+        **dict.fromkeys(("temperature", "top_p"), float),
+        "stop": list[str],
+    }.items()
+]
 
 
 def read_config_file(path: str, flags: list[Flag]) -> dict[str, Any]:
-    """The file's values by field name. A null is as good as a missing key."""
+    """The values of these flags and `CLIENT_FLAGS`, by field. A null is as good as no key."""
     values: dict[str, Any] = {}
+    flags = [*CLIENT_FLAGS, *flags]  # a plug-in's flag of the same name wins
     for key, value in _entries(path):
         try:
             flag = find_flag(dashed(str(key.value).strip().lstrip("-")), flags)

@@ -9,10 +9,12 @@ from typing import Any
 import uvloop
 
 from treadle.args.command_line import Parser, add_option, number
-from treadle.args.flags import dashed
+from treadle.args.config_file import read_config_file
+from treadle.args.flags import dashed, flags_of
+from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli import interrupts
-from treadle.cli.http_client import Client, client_key
+from treadle.cli.http_client import Client, client_key, served_name, served_url
 from treadle.cli.measure import measure
 from treadle.cli.workloads import WARM_UP, WORKLOADS, PromptSource, Workload, corpus_text
 from treadle.errors import ConfigError, ModelError, TreadleError
@@ -43,6 +45,7 @@ def build_parser() -> Parser:
     add_option(server, "--url", help="its address (default: http://127.0.0.1:30000)")
     add_option(server, "--model", help="the model to ask for (default: the first that it lists)")
     add_option(server, "--api-key", metavar="KEY", help="its key (or set TREADLE_API_KEY)")
+    add_option(server, "--config", metavar="FILE", help="take those three from its YAML file")
     add_option(
         server,
         "--timeout",
@@ -86,8 +89,9 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     if args.address and args.url:
         raise ConfigError("the URL is given twice")
-    key = client_key(args.api_key)
-    client = Client(args.address or args.url or "http://127.0.0.1:30000", key, args.timeout)
+    config = {} if args.config is None else read_config_file(args.config, flags_of(ServerArgs))
+    args.model, key = args.model or served_name(config), args.api_key or config.get("api_key")
+    client = Client(args.address or args.url or served_url(config), client_key(key), args.timeout)
     interrupts.started()
     results = uvloop.run(_bench(client, _workloads(args), args))
     return 1 if any(result["failed"] for result in results) else 0

@@ -2,16 +2,18 @@
 
 import argparse
 import sys
+from typing import Any
 
-from treadle.args.command_line import Parser, add_option, read_flags
+from treadle.args.command_line import Parser, add_option, given_flags
 from treadle.args.flags import flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.cli.chat_remote import RemotePartner
 from treadle.cli.chat_session import Session
-from treadle.cli.http_client import Client, client_key
+from treadle.cli.http_client import Client, client_key, served_name
 from treadle.cli.shared_flags import (
     add_engine_flags,
     add_sampling_flags,
+    read_config,
     read_engine_flags,
     read_sampling_flags,
 )
@@ -40,12 +42,13 @@ def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     if args.model and "://" in args.model and not args.url:
         args.model, args.url = None, args.model
+    config = read_config(args)
     sampling = read_sampling_flags(args)
     if args.url is not None:
-        return Session(_remote_partner(args), args.system, sampling).run()
-    if not (args.model or args.config or hasattr(args, "model_path")):
+        return Session(_remote_partner(args, config), args.system, sampling).run()
+    if not (args.model or hasattr(args, "model_path") or "model_path" in config):
         raise ConfigError("name a MODEL to load, or a running server with --url URL")
-    server_args = read_engine_flags(args, _UNUSED)
+    server_args = read_engine_flags(args, config, _UNUSED)
     if sys.stdin.isatty():
         print(f"Loading {server_args.model_path} ...", file=sys.stderr)
     from treadle.cli.chat_local import LocalPartner
@@ -54,13 +57,13 @@ def run(argv: list[str]) -> int:
         return Session(partner, args.system, sampling).run()
 
 
-def _remote_partner(args: argparse.Namespace) -> RemotePartner:
+def _remote_partner(args: argparse.Namespace, config: dict[str, Any]) -> RemotePartner:
     flags = flags_of(ServerArgs)
-    given = read_flags(args, flags)
+    given = given_flags(args, flags)
     for flag in flags:
         if flag.field in given and flag.field not in ("api_key", "model_path"):
             hint = "; --max-new-tokens limits a reply" if flag.field == "max_tokens" else ""
             raise ConfigError(f"{flag.name} is the server's to set, not for --url{hint}")
-    key = client_key(given.get("api_key"))
+    key = client_key((config | given).get("api_key"))
     client = Client(args.url, key, timeout=None)  # a request may wait long for its turn
-    return RemotePartner(client, given.get("model_path"))
+    return RemotePartner(client, given.get("model_path") or served_name(config))

@@ -16,7 +16,12 @@ from treadle.cli import interrupts
 from treadle.errors import EngineError, RequestError
 from treadle.text.unicode import well_formed
 
-_HELP = "/clear starts afresh. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
+_HELP = (
+    "/system TEXT sets the system prompt. /clear starts afresh.\n"
+    "Ctrl-C stops a reply. Ctrl-D or /exit leaves."
+)
+# A path is no command, nor are the switches that some models read in a message.
+_COMMAND = re.compile(r"(?!/(?:no_)?think\b)(/(?:[a-z][\w-]*|\??))(?:\s+(.*))?", re.I | re.S)
 # A terminal would act on these: move the cursor, retitle the window, write to the clipboard.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -73,8 +78,8 @@ class Session:
     def __init__(self, partner: Partner, system: str | None, sampling: dict[str, Any]) -> None:
         self._partner = partner
         self._sampling = sampling
-        self._opening = [Message("system", well_formed(system))] if system else []
-        self._history = list(self._opening)
+        self._system = system
+        self._history: list[Message] = []
         self._is_interactive = sys.stdin.isatty()
         self._console = Console(stderr=True, soft_wrap=True)
 
@@ -86,17 +91,29 @@ class Session:
             self._note(f"{self._partner.description}\n{_HELP}\n")
         interrupts.started()
         while (line := self._read()) is not None:
-            command = line.lower()
-            if command in ("/exit", "/quit"):
+            if line.lower() in ("/exit", "/quit", "/bye"):
                 break
-            if command == "/clear":
-                self._history = list(self._opening)
-                self._note("The conversation is cleared.\n")
-            elif re.fullmatch(r"/[a-z?]*", command):
-                self._note(f"{_HELP}\n")
+            if command := _COMMAND.fullmatch(line):
+                self._note(self._obey(command[1].lower(), command[2]) + "\n")
             elif line:
-                self._exchange(Message("user", line))
+                is_escaped = line[0] == "/" and _COMMAND.fullmatch(line[1:]) and line[2:3].isalpha()
+                self._exchange(Message("user", line[1:] if is_escaped else line))
         return 0
+
+    def _obey(self, name: str, text: str | None) -> str:
+        """Return what to tell the user."""
+        match name, text:
+            case "/system", _:
+                self._system = text
+                return f"The system prompt is {'set' if text else 'back to the default'}."
+            case "/clear", None:
+                self._history = []
+                return "The conversation is cleared."
+            case "/help" | "/?" | "/", _:
+                return _HELP
+            case "/clear" | "/exit" | "/quit" | "/bye", _:
+                return f"{name} takes no text. To send the line, begin it with /{name}."
+        return f"{name} is not a command. To send the line, begin it with /{name}.\n{_HELP}"
 
     def _read(self) -> str | None:
         """The next message, or None at the end."""
@@ -132,9 +149,10 @@ class Session:
 
     def _stream(self, question: Message, turn: _Turn) -> str:
         """Show the reply, and return its figures."""
-        figures = ""
+        opening = [Message("system", well_formed(self._system))] if self._system else []
+        messages, figures = [*opening, *self._history, question], ""
         try:
-            with closing(self._partner.reply([*self._history, question], self._sampling)) as items:
+            with closing(self._partner.reply(messages, self._sampling)) as items:
                 for item in items:
                     if isinstance(item, Usage):
                         figures = turn.figures(item)

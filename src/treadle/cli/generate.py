@@ -2,28 +2,34 @@
 
 import argparse
 import asyncio
+import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 from treadle.args.command_line import Parser, add_option
+from treadle.args.server_args import ServerArgs
 from treadle.args.user_files import user_path
 from treadle.cli import interrupts
-from treadle.cli.offline import OfflineRun, unused_keys
+from treadle.cli.batch_lines import with_checked_ids
+from treadle.cli.job_engine import Defaults, JobEngine
+from treadle.cli.offline import OfflineRun, Style
 from treadle.cli.prompt_files import Job, read_jobs
+from treadle.cli.result_file import ResultFile
+from treadle.cli.schema_flag import check_schema, read_schema
 from treadle.cli.shared_flags import (
     add_engine_flags,
     add_sampling_flags,
+    read_config,
     read_engine_flags,
     read_sampling_flags,
 )
 from treadle.errors import ConfigError
-from treadle.launch.engine import Engine
-
-_CHAT_API_ONLY = ("tool_call_parser", "reasoning_parser")
+from treadle.frontend.fields import shown
+from treadle.text.unicode import well_formed
 
 
 def build_parser() -> Parser:
@@ -33,7 +39,12 @@ def build_parser() -> Parser:
         description="Run prompts offline. A bad line is reported and the others still run.",
     )
     files = parser.add_argument_group("prompts and results")
-    add_option(files, "--input", metavar="FILE", help="one prompt a line; - is standard input")
+    add_option(
+        files,
+        "--input",
+        metavar="FILE",
+        help="a prompt or a batch request a line; - is standard input",
+    )
     add_option(
         files,
         "--input-format",
@@ -42,35 +53,85 @@ def build_parser() -> Parser:
         help="(default: by the file's name or its first line)",
     )
     add_option(files, "--output", metavar="FILE", help="write the results there, as JSON Lines")
+    add_option(files, "--resume", action="store_true", help="run only what --output lacks")
     add_option(files, "--json", action="store_true", help="print JSON Lines, as --input does")
     add_option(files, "--chat", action="store_true", help="send each prompt as a user message")
+    add_option(files, "--system", metavar="TEXT", help="the system prompt; it implies --chat")
+    add_option(files, "--json-schema", metavar="FILE", help="hold replies to it (or inline JSON)")
     add_sampling_flags(parser, default_length="128")
-    add_engine_flags(parser, _CHAT_API_ONLY)
+    add_engine_flags(parser)
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="text to continue")
     return parser
 
 
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
-    if args.model is not None and hasattr(args, "model_path"):
+    chat = args.chat or args.system is not None  # a config file's system prompt may be for `chat`
+    config = read_config(args)
+    if _is_model_a_prompt(args, config):
         args.model, args.prompts = None, [args.model, *args.prompts]
-    sampling, server_args = read_sampling_flags(args), read_engine_flags(args, _CHAT_API_ONLY)
-    jobs = _jobs(args)
-    if keys := unused_keys(jobs):
-        print(f"note: these keys are only copied to the results: {keys}", file=sys.stderr)
-    with (
-        _output(args) as output,
-        Engine(server_args=server_args, num_prompts=len(jobs)) as engine,
-    ):
+    sampling, server_args = read_sampling_flags(args), read_engine_flags(args, config)
+    if args.json_schema is not None:
+        sampling["json_schema"] = read_schema(args.json_schema)
+    defaults = Defaults(sampling, args.system and well_formed(args.system), chat)
+    jobs = list(with_checked_ids(_jobs(args)))
+    unused = {key for job in jobs for key in defaults.unused_keys(job)}
+    _note_keys("these keys are only copied to the results", unused)
+    with _output(args) or nullcontext() as output:
+        failed = _generate(args, server_args, jobs, defaults, output)
+    if failed:
+        print(f"treadle: {failed} of {len(jobs)} prompts failed", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _generate(
+    args: argparse.Namespace,
+    server_args: ServerArgs,
+    jobs: list[Job],
+    defaults: Defaults,
+    output: ResultFile | None,
+) -> int:
+    """Return the number of failures."""
+    style: Style = "json" if args.json or args.input or args.output else "text"
+    if any(job.is_batch_line and not job.error for job in jobs):
+        style = "batch"
+    finished, others = output.finished(jobs) if output and args.resume else ({}, 0)
+    todo = [job for job in jobs if job.line not in finished]
+    if args.resume:
+        _note(f"{len(finished)} of {len(jobs)} prompts are done already")
+    if output and not todo:
+        output.keep_only(finished, others)
+        return 0
+    with JobEngine(server_args=server_args, num_prompts=len(todo)) as engine:
+        if "json_schema" in defaults.sampling:
+            check_schema(engine, defaults.sampling["json_schema"])
         interrupts.started()
-        if output is not sys.stdout and Path(output.name).is_file():
-            output.truncate(0)
-        as_json = bool(args.json or args.input or args.output)
-        offline = OfflineRun(engine, jobs, sampling, output, chat=args.chat, as_json=as_json)
-        asyncio.run(offline.run())
-    if offline.failed:
-        print(f"treadle: {offline.failed} of {len(jobs)} prompts failed", file=sys.stderr)
-    return 1 if offline.failed else 0
+        if output and args.resume:
+            output.keep_only(finished, others)
+        elif output:
+            output.start_afresh()
+        offline = OfflineRun(engine, todo, defaults, output.file if output else sys.stdout, style)
+        try:
+            asyncio.run(offline.run())
+        except KeyboardInterrupt:
+            if output and output.is_regular:
+                _note(f"the same command with --resume goes on from {output.name}")
+            raise
+    if output and finished:
+        kept = [line for line in sorted(finished) for _ in finished[line]]
+        output.reorder(kept + offline.line_numbers)
+    _note_keys("these fields of the bodies were ignored", offline.ignored)
+    if offline.cut_off and "json_schema" in defaults.sampling:
+        _note(f"{offline.cut_off} replies were cut off, so raise --max-new-tokens for whole JSON")
+    return offline.failed
+
+
+def _is_model_a_prompt(args: argparse.Namespace, config: dict[str, Any]) -> bool:
+    """Whether the first argument is one, as the model is named elsewhere."""
+    if args.model is None or hasattr(args, "model_path"):
+        return args.model is not None
+    is_prose = len(args.model.split()) > 1 and not os.path.exists(args.model)  # noqa: PTH110
+    return "model_path" in config and args.input is None and (is_prose or not args.prompts)
 
 
 def _jobs(args: argparse.Namespace) -> list[Job]:
@@ -88,22 +149,21 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
     return jobs
 
 
-@contextmanager
-def _output(args: argparse.Namespace) -> Iterator[TextIO]:
-    """Opened before the model loads, to fail early, and emptied only once it has loaded."""
-    if args.output in (None, "-"):
-        yield sys.stdout
-        return
-    path = user_path(args.output)
+def _output(args: argparse.Namespace) -> ResultFile | None:
+    path = None if args.output in (None, "-") else user_path(args.output)
     with suppress(OSError):
-        if args.input and path.samefile(user_path(args.input)):
+        if args.resume and (path is None or (path.exists() and not path.is_file())):
+            raise ConfigError("--resume needs a file to go on from: give --output FILE")
+        if path and args.input and path.samefile(user_path(args.input)):
             raise ConfigError(f"--output would overwrite the input, {args.input}")
-    try:
-        file = path.open("a", encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"cannot write {args.output}: {error.strerror}") from None
-    try:
-        yield file
-    finally:
-        with suppress(OSError):  # each result was flushed, so a full disk is reported already
-            file.close()
+    return path and ResultFile(args.output)
+
+
+def _note_keys(text: str, keys: Collection[str]) -> None:
+    """A key that was meant as a setting must not be dropped in silence."""
+    if keys:
+        _note(f"{text}: {', '.join(map(shown, sorted(keys)[:20]))}")
+
+
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)

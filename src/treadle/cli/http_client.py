@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from treadle.args.checks import checked_key
+from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
 from treadle.launch.threads import in_daemon_thread
 
@@ -21,6 +22,19 @@ _SECONDS_TO_CONNECT = 10  # where a reply has no time limit
 
 def client_key(given: str | None) -> str | None:
     return checked_key(given or os.environ.get("TREADLE_API_KEY") or None, "api_key")
+
+
+def served_name(config: dict[str, Any]) -> str | None:
+    """What the server that has this config file calls its model."""
+    return config.get("served_model_name") or config.get("model_path")
+
+
+def served_url(config: dict[str, Any]) -> str:
+    """Where the server that has this config file is reached from its own machine."""
+    host = config.get("host", ServerArgs.host).strip("[]")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    address = f"[{host}]" if ":" in host else host
+    return config.get("url") or f"http://{address}:{config.get('port', ServerArgs.port)}"
 
 
 @dataclass

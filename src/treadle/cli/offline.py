@@ -1,54 +1,40 @@
 """Running many prompts on an `Engine`, with their results written in order and none lost."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Literal, TextIO
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from treadle.cli.prompt_files import PROMPT_KEYS, Job
-from treadle.cli.shared_flags import SAMPLING_KEYS
-from treadle.errors import EngineError, RequestError, TreadleError
-from treadle.frontend.fields import parse, read, shown
-from treadle.frontend.openai_request import ChatCompletionRequest
+from treadle.cli import batch_lines
+from treadle.cli.job_engine import Defaults, JobEngine
+from treadle.cli.prompt_files import Job, json_line
+from treadle.errors import RequestError, TreadleError
 from treadle.frontend.results import Result
-from treadle.launch.engine import Engine
 from treadle.text.unicode import well_formed
 
-_USED_KEYS = {*PROMPT_KEYS, *SAMPLING_KEYS, "max_tokens", "sampling_params", "chat_template_kwargs"}
 _MAX_WORKERS = 4096
-# JSON allows these as they are, but some readers of JSON Lines split at them.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
-
-def unused_keys(jobs: list[Job]) -> str:
-    """For a notice: a key that was meant as a setting must not be dropped in silence."""
-    keys = {key for job in jobs if not job.error for key in job.fields} - _USED_KEYS - {"id"}
-    return ", ".join(map(shown, sorted(keys)[:20]))
+# With "batch", a line that cannot be read is reported as a batch line.
+Style = Literal["text", "json", "batch"]
+_Outcome = list[Result] | RequestError
 
 
 class OfflineRun:
     def __init__(
-        self,
-        engine: Engine,
-        jobs: list[Job],
-        sampling: dict[str, Any],
-        output: TextIO,
-        *,
-        chat: bool,
-        as_json: bool,
+        self, engine: JobEngine, jobs: list[Job], defaults: Defaults, output: TextIO, style: Style
     ) -> None:
-        self.failed = 0
+        self.failed = self.cut_off = 0
+        self.ignored: set[str] = set()  # fields of batch lines' bodies
+        self.line_numbers: list[int] = []  # for each line written, its line of the input
         self._engine = engine
         self._jobs = jobs
-        self._sampling = sampling
+        self._defaults = defaults
         self._output = output
-        self._chat = chat
-        self._as_json = as_json
-        self._unwritten: dict[int, list[Result]] = {}  # by the job's index
+        self._style = style
+        self._unwritten: dict[int, _Outcome] = {}  # by the job's index
         self._written = 0
         console = Console(stderr=True)
         self._progress = Progress(
@@ -81,74 +67,56 @@ class OfflineRun:
 
     async def _work(self, todo: Iterator[tuple[int, Job]]) -> None:
         for index, job in todo:
+            ignored: list[str] = []
             try:
-                self._unwritten[index] = await self._generate(job)
-            except EngineError:
-                raise
+                self._unwritten[index] = await self._engine.run_job(job, self._defaults, ignored)
             except RequestError as error:
+                if self._engine.tokenizer_manager.engine_failure:
+                    raise
                 self.failed += 1
-                self._unwritten[index] = [{"error": error.message}]
+                self._unwritten[index] = error.with_traceback(None)
+            self.ignored.update(ignored)
             self._progress.advance(self._bar)
             while self._written in self._unwritten:
                 self._write(self._written)
                 self._written += 1
 
-    async def _generate(self, job: Job) -> list[Result]:
-        if job.error:
-            raise RequestError(job.error)
-        fields = job.fields
-        prompt, input_ids = fields.get("prompt", fields.get("text")), fields.get("input_ids")
-        if prompt is not None and not isinstance(prompt, str):
-            raise RequestError(f"prompt must be a string, not {shown(prompt)}")
-        if self._chat and prompt is not None:
-            fields["messages"] = [{"role": "user", "content": prompt}]
-        if "messages" in fields:
-            prompt, input_ids = None, self._chat_ids(fields)
-        reply = await self._engine.async_generate(prompt, self._sampling_of(fields), input_ids)
-        results = reply if isinstance(reply, list) else [reply]
-        if "messages" in fields:  # a reply starts afresh, where a completion keeps its first space
-            return [result | {"text": result["text"].removeprefix(" ")} for result in results]
-        return results
-
-    def _sampling_of(self, fields: dict[str, Any]) -> dict[str, Any]:
-        own = {key: fields[key] for key in SAMPLING_KEYS if key in fields}
-        if "max_tokens" in fields:
-            own.setdefault("max_new_tokens", fields["max_tokens"])
-        nested = fields.get("sampling_params")
-        nested = {} if nested is None else read(dict, nested, "sampling_params")
-        return self._sampling | own | {k: v for k, v in nested.items() if v is not None}
-
-    def _chat_ids(self, fields: dict[str, Any]) -> list[int]:
-        values = {key: fields.get(key) for key in ("messages", "chat_template_kwargs")}
-        templates = self._engine.template_manager
-        return templates.encode(templates.render(parse(ChatCompletionRequest, values).to_chat()))
-
     def _write(self, index: int) -> None:
-        job, results = self._jobs[index], self._unwritten.pop(index)
+        job, outcome = self._jobs[index], self._unwritten.pop(index)
+        has_failed = isinstance(outcome, RequestError)
         # The bar is redrawn in place, and would overwrite lines on the same terminal.
-        hides_bar = self._progress.live.is_started and (
-            self._output.isatty() or "error" in results[0]
-        )
+        hides_bar = self._progress.live.is_started and (self._output.isatty() or has_failed)
         if hides_bar:
             self._progress.stop()
+        lines = self._format(job, outcome)
         try:
-            for result in results:
-                if "error" in result:
-                    print(f"line {job.line}: {result['error']}", file=sys.stderr)
-                self._output.write(well_formed(self._format(job, result)))
+            if isinstance(outcome, RequestError):
+                print(f"line {job.line}: {outcome.message}", file=sys.stderr)
+            elif not job.is_batch_line:
+                endings = (result["meta_info"]["finish_reason"]["type"] for result in outcome)
+                self.cut_off += sum(ending == "length" for ending in endings)
+            self._output.write("".join(lines))
             self._output.flush()
         except BrokenPipeError:
             raise
         except OSError as error:
             raise TreadleError(f"cannot write the result of line {job.line}: {error}") from None
+        self.line_numbers += [job.line] * len(lines)
         if hides_bar:
             self._progress.start()
 
-    def _format(self, job: Job, result: Result) -> str:
-        if self._as_json:
-            record = {"line": job.line, "input": job.record} | result
-            line = json.dumps(record, ensure_ascii=self._output.encoding != "utf-8")
-            return line.translate(_LINE_BREAKS) + "\n"
-        if "error" in result:
-            return ""
-        return f"[{job.line}] {result['text']}\n" if len(self._jobs) > 1 else f"{result['text']}\n"
+    def _format(self, job: Job, outcome: _Outcome) -> list[str]:
+        results = [] if isinstance(outcome, RequestError) else outcome
+        if self._style == "text":
+            label = f"[{job.line}] " if len(self._jobs) > 1 else ""
+            return [well_formed(f"{label}{result['text']}\n") for result in results]
+        head = {"line": job.line, "input": job.record}
+        if job.is_batch_line or (self._style == "batch" and job.error):
+            answer = outcome if isinstance(outcome, RequestError) else outcome[0]
+            records = [batch_lines.output_line(job, answer)]
+        elif isinstance(outcome, RequestError):
+            records = [head | {"error": outcome.message}]
+        else:  # by their number, `--resume` sees that some are missing
+            several = {"replies": len(results)} if len(results) > 1 else {}
+            records = [head | several | result for result in results]
+        return [json_line(it, as_ascii=self._output.encoding != "utf-8") for it in records]

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from treadle.args.command_line import Parser, add_flags, add_option, number, read_flags
+from treadle.args.command_line import Parser, add_flags, add_option, given_flags, number
+from treadle.args.config_file import CLIENT_FLAGS, read_config_file
 from treadle.args.flags import Flag, dashed, flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, RequestError
@@ -15,9 +16,18 @@ from treadle.frontend.validation import read_sampling_params
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _DEFAULTS = {"log_level": "warning"}
 _SERVER_ONLY = (  # beside the group of that name
-    *("served_model_name", "max_queued_requests"),
-    *("enable_metrics", "metrics_prefix", "metrics_port"),
+    *("max_queued_requests", "enable_metrics", "metrics_prefix", "metrics_port"),
 )
+
+
+def read_config(args: argparse.Namespace) -> dict[str, Any]:
+    """The engine flags in `--config`. Its others go into `args`, where those have no value."""
+    stored = {} if args.config is None else read_config_file(args.config, flags_of(ServerArgs))
+    for flag in CLIENT_FLAGS:
+        value = stored.pop(flag.field, None)
+        if getattr(args, flag.field, None) is None:
+            setattr(args, flag.field, value)
+    return stored
 
 
 def add_sampling_flags(parser: Parser, default_length: str) -> None:
@@ -41,7 +51,7 @@ def read_sampling_flags(args: argparse.Namespace) -> dict[str, Any]:
     return sampling
 
 
-def add_engine_flags(parser: Parser, unused: Collection[str]) -> None:
+def add_engine_flags(parser: Parser, unused: Collection[str] = ()) -> None:
     """Those that need a server, and the fields in `unused`, are hidden, to be refused by name."""
     flags = []
     for flag in flags_of(ServerArgs):
@@ -52,12 +62,17 @@ def add_engine_flags(parser: Parser, unused: Collection[str]) -> None:
     add_flags(parser, [flag for flag in flags if flag.name not in own])
 
 
-def read_engine_flags(args: argparse.Namespace, unused: Collection[str]) -> ServerArgs:
+def read_engine_flags(
+    args: argparse.Namespace, config: dict[str, Any], unused: Collection[str] = ()
+) -> ServerArgs:
+    """A server's flag is refused on the command line, and passed over in the config file."""
     flags = flags_of(ServerArgs)
-    given = read_flags(args, flags)
+    given = given_flags(args, flags)
     for flag in flags:
         if flag.field in given and _has_no_effect(flag, unused):
             raise ConfigError(f"{flag.name} is for `treadle serve` and would do nothing here")
+        if flag.field in config and not _has_no_effect(flag, unused):
+            given.setdefault(flag.field, config[flag.field])
     server_args = ServerArgs.from_keywords(**_DEFAULTS | given)
     if hasattr(args, "max_tokens") and not args.max_new_tokens:
         print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)

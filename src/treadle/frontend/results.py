@@ -126,9 +126,9 @@ class GenerateCall:
 
     def _builder(
         self, manager: TokenizerManager, generation: Generation, sequence: Sequence
-    ) -> "_ResultBuilder":
+    ) -> "ResultBuilder":
         tokenizer = manager.tokenizer if self._text_in_logprobs else None
-        return _ResultBuilder(sequence, tokenizer, generation.pack)
+        return ResultBuilder(sequence, tokenizer, generation.pack)
 
 
 def _batch_size(values: dict[str, Any], names: dict[str, str], bounded: bool) -> int | None:
@@ -177,7 +177,7 @@ def _to_input(row: dict[str, Any]) -> GenerateInput:
     return GenerateInput(**given, sampling_params=params, cache_salt=join_salts(*salts))
 
 
-class _ResultBuilder:
+class ResultBuilder:
     """Adds up one sequence's outputs. Each result is a snapshot that later ones leave alone."""
 
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, pack: Pack) -> None:

@@ -1,0 +1,143 @@
+"""Running one line of `treadle generate`, whose keys mean what they do in OpenAI's APIs."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from treadle.chat.conversation import Message
+from treadle.cli import batch_lines
+from treadle.cli.prompt_files import PROMPT_KEYS, Job
+from treadle.errors import RequestError
+from treadle.frontend.chat import ChatGeneration, start_chat
+from treadle.frontend.constraints import GRAMMAR_KEYS
+from treadle.frontend.fields import fields_of, parse, read, shown
+from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.openai_chat import ChatCompletion
+from treadle.frontend.openai_completion import CompletionRequest, start_completion
+from treadle.frontend.openai_reply import OpenAIReply, new_id
+from treadle.frontend.openai_request import ChatCompletionRequest, CompletionSettings
+from treadle.frontend.results import DEFAULT_MAX_NEW_TOKENS, Result, ResultBuilder
+from treadle.launch.engine import Engine
+
+_OWN_KEYS = {*PROMPT_KEYS, "max_new_tokens", "sampling_params", "id"}
+# Fields that change no result here, or whose names are more often those of a data set's columns.
+_COPIED_KEYS = {
+    *("model", "user", "priority", "rid", "request_id", "stream", "stream_options", "echo"),
+    *("audio", "modalities", "documents", "grammar", "reasoning"),
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the flags say of every line. A line's own settings win."""
+
+    sampling: dict[str, Any]
+    system: str | None = None
+    chat: bool = False
+
+    def is_chat(self, fields: dict[str, Any]) -> bool:
+        return "messages" in fields or (self.chat and "input_ids" not in fields)
+
+    def unused_keys(self, job: Job) -> set[str]:
+        if job.error or job.is_batch_line:
+            return set()
+        struct = ChatCompletionRequest if self.is_chat(job.fields) else CompletionRequest
+        return job.fields.keys() - _OWN_KEYS - _setting_keys(struct)
+
+    def to_input(self, body: CompletionSettings, overrides: dict[str, Any]) -> GenerateInput:
+        request, defaults = body.to_input(), dict(self.sampling)
+        own = request.sampling_params | overrides
+        if body.response_format or not own.keys().isdisjoint(GRAMMAR_KEYS):
+            defaults.pop("json_schema", None)
+        return replace(request, sampling_params=defaults | own)
+
+
+class JobEngine(Engine):
+    async def run_job(self, job: Job, defaults: Defaults, ignored: list[str]) -> list[Result]:
+        """A result for each reply, or a batch line's response body.
+
+        The unknown fields of a batch line's body are added to `ignored`.
+        """
+        if job.error:
+            raise RequestError(job.error)
+        if job.is_batch_line:
+            return [await self._thread.async_call(self._respond(job, defaults, ignored))]
+        fields = job.fields
+        prompt = fields.get("prompt", fields.get("text"))
+        if prompt is not None and not isinstance(prompt, str):
+            raise RequestError(f"prompt must be a string, not {shown(prompt)}")
+        limit = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS}
+        defaults = replace(defaults, sampling=limit | defaults.sampling)
+        if defaults.is_chat(fields):
+            fields.setdefault("messages", [{"role": "user", "content": prompt}])
+            return await self._thread.async_call(self._reply(fields, defaults))
+        body = parse(CompletionRequest, _settings(fields, CompletionRequest) | {"prompt": ""})
+        request = defaults.to_input(body, _overrides(fields))
+        results = await self.async_generate(
+            prompt,
+            request.sampling_params,
+            fields.get("input_ids"),
+            return_logprob=body.logprobs is not None,
+            top_logprobs_num=body.logprobs,
+            cache_salt=body.cache_salt,
+            extra_key=body.extra_key,
+        )
+        return results if isinstance(results, list) else [results]
+
+    async def _reply(self, fields: dict[str, Any], defaults: Defaults) -> list[Result]:
+        """`/generate`'s results, each with the `message` that chat completions would return."""
+        body = parse(ChatCompletionRequest, _settings(fields, ChatCompletionRequest))
+        request = replace(defaults.to_input(body, _overrides(fields)), rid=None)
+        started = await self._start_chat(body, request, defaults.system)
+        results, generation = [], started.generation
+        for reply, output in zip(started.replies, await generation.collect(), strict=True):
+            reply.add(output)
+            result = ResultBuilder(generation.sequences[reply.index], None, generation.pack).add(
+                output
+            )
+            # Under a grammar, the reasoning before the answer would spoil the format.
+            text = reply.text("content") if request.grammar_frame else result["text"]
+            results.append(result | {"text": text.removeprefix(" ")})
+        choices = ChatCompletion(started, body, self.server_args, "").whole()["choices"]
+        pairs = zip(results, choices, strict=True)
+        return [result | {"message": choice["message"]} for result, choice in pairs]
+
+    async def _respond(self, job: Job, defaults: Defaults, ignored: list[str]) -> Result:
+        url, values = batch_lines.read_request(job)
+        reply: OpenAIReply
+        if url == batch_lines.CHAT:
+            chat = parse(ChatCompletionRequest, values, ignored=ignored)
+            request = replace(defaults.to_input(chat, {}), rid=(reply_id := new_id("chatcmpl-")))
+            started = await self._start_chat(chat, request, defaults.system)
+            reply = ChatCompletion(started, chat, self.server_args, reply_id)
+        else:
+            body = parse(CompletionRequest, values, ignored=ignored)
+            settings = {"sampling_params": defaults.to_input(body, {}).sampling_params}
+            reply = await start_completion(self.tokenizer_manager, body, settings)
+        await reply.finish()
+        return reply.whole()
+
+    async def _start_chat(
+        self, body: ChatCompletionRequest, request: GenerateInput, system: str | None
+    ) -> ChatGeneration:
+        chat = body.to_chat()
+        if system and chat.messages[0].role != "system":
+            chat.messages.insert(0, Message("system", system))
+        return await start_chat(self.tokenizer_manager, self.template_manager, chat, request)
+
+
+@cache
+def _setting_keys(struct: type[CompletionSettings]) -> set[str]:
+    shapes = fields_of(struct).shapes
+    return {key for key, shape in shapes.items() if not shape.refusal} - _COPIED_KEYS
+
+
+def _settings(fields: dict[str, Any], struct: type[CompletionSettings]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key in _setting_keys(struct)}
+
+
+def _overrides(fields: dict[str, Any]) -> dict[str, Any]:
+    """The settings under `/generate`'s names."""
+    nested = read(dict, fields.get("sampling_params", {}), "sampling_params")
+    pairs = ("max_new_tokens", fields.get("max_new_tokens")), *nested.items()
+    return {key: value for key, value in pairs if value is not None}

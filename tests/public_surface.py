@@ -123,9 +123,12 @@ def command_flags(command):
     shown = set(names.values())
     engine = {flag.name for flag in flags_of(treadle.ServerArgs)}
     if "--model-path" in shown:
-        yield "the engine flags" + " but:" * bool(engine - shown)
-        yield from (f"    {name}" for name in sorted(engine - shown))
-        shown -= engine
+        # These stay among the exceptions and are listed as its own, so that no line is lost.
+        own = {"--reasoning-parser", "--tool-call-parser"} if command == "generate" else set()
+        common = (shown & engine) - own
+        yield "the engine flags" + " but:" * bool(engine - common)
+        yield from (f"    {name}" for name in sorted(engine - common))
+        shown -= common
     for flag in sorted(shown):
         yield ", ".join(name for name, main in names.items() if main == flag)
 

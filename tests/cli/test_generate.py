@@ -44,7 +44,7 @@ def test_bad_lines_are_named_and_lose_nothing(tiny_model, tiny_server, tmp_path,
         {"input_ids": [-1]},
         "",
         {"prompt": "word " * 100},
-        {"prompt": "Hello", "temperature": "hot"},
+        {"prompt": "Hello", "max_completion_tokens": "many"},
         {"messages": [{"role": "pilot"}]},
         {"prompt": ["a", "b"]},
         {"messages": messages, "label": "\ud83d"},
@@ -57,7 +57,7 @@ def test_bad_lines_are_named_and_lose_nothing(tiny_model, tiny_server, tmp_path,
 
     results, err = read_results(target), capsys.readouterr().err
     assert [result["line"] for result in results] == [1, 2, 3, 5, 6, 7, 8, 9, 10, 10]
-    causes = {2: "JSON", 3: "input_ids", 5: "too long", 6: "temperature", 7: "role", 8: "string"}
+    causes = {2: "JSON", 3: "input_ids", 5: "too long", 6: "completion", 7: "role", 8: "string"}
     for result in results[1:7]:
         assert causes[result["line"]] in result["error"]
         assert f"line {result['line']}: {result['error']}" in err
@@ -240,6 +240,7 @@ def test_a_full_disk(tiny_model, capsys):
         ("hi --input in.txt", "give prompts either as arguments"),
         ("in.txt", "pass it as --input in.txt"),
         ("--input empty.txt", "holds no prompt"),
+        ("--input in.csv --output no/where", "in.csv is not read as a table"),
         ("--input missing.txt", "cannot read missing.txt"),
         ("--input in.txt --output ./in.txt", "would overwrite the input"),
         ("hi --output no/where", "cannot write no/where"),
@@ -256,6 +257,7 @@ def test_refusals_come_first_and_spoil_no_file(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("hi\n")
+    (tmp_path / "in.csv").write_text("id,prompt\n")
     (tmp_path / "empty.txt").write_text("\n")
     assert main(["generate", str(tiny_model), *words.split()]) == 2
     assert message in capsys.readouterr().err

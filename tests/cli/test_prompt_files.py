@@ -44,6 +44,30 @@ def test_other_shapes_of_json(read, content):
     assert [job.fields for job in read(content, "p.JSON")] == [{"prompt": "a"}, {"prompt": "b"}]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{ "prompt": "a" }',
+        '{\n  "prompt": "a"\n}',
+        '[\n  {"prompt": "a"}\n]',
+        '```json\n{"prompt": "a"}\n```',
+        '// mine\n{"prompt": "a"}',
+    ],
+)
+def test_json_without_its_suffix_is_not_taken_for_text(read, content):
+    assert [job.fields for job in read(content) if not job.error] == [{"prompt": "a"}]
+
+
+@pytest.mark.parametrize("line", ["[INST] Hi", "{name} is", "// a comment", '["a"] means'])
+def test_text_may_start_like_json(read, line):
+    assert [job.fields for job in read(line)] == [{"prompt": line}]
+
+
+def test_numbers_that_json_lacks_spoil_no_line(read):
+    (job,) = read('{"prompt": "a", "x": [NaN, -Infinity, 1e999, 0.5]}')
+    assert job.record["x"] == [None, "-Infinity", "1e999", 0.5]
+
+
 def test_a_format_overrides_the_guess(read):
     assert read('{"a": 1}', file_format="text")[0].fields == {"prompt": '{"a": 1}'}
 

@@ -18,10 +18,11 @@ def with_checked_ids(jobs: list[Job]) -> Iterator[Job]:
     first_lines: dict[str | int, int] = {}
     for job in jobs:
         custom_id, error = job.fields.get("custom_id"), job.error
-        if job.is_batch_line and not isinstance(custom_id, str | int):
-            error = must_be("custom_id", "a string", custom_id).message
-        elif job.is_batch_line and first_lines.setdefault(custom_id, job.line) != job.line:
-            error = f"custom_id {shown(custom_id)} is that of line {first_lines[custom_id]} too"
+        if job.is_batch_line:
+            if not isinstance(custom_id, str | int):
+                error = must_be("custom_id", "a string", custom_id).message
+            elif (first := first_lines.setdefault(custom_id, job.line)) != job.line:
+                error = f"custom_id {shown(custom_id)} is that of line {first} too"
         yield replace(job, error=error)
 
 

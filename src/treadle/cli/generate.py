@@ -50,7 +50,7 @@ def build_parser() -> Parser:
         "--input-format",
         type=str.lower,
         choices=("text", "jsonl"),
-        help="(default: by the file's name or its first line)",
+        help="(default: by the file's name or its start)",
     )
     add_option(files, "--output", metavar="FILE", help="write the results there, as JSON Lines")
     add_option(files, "--resume", action="store_true", help="run only what --output lacks")
@@ -146,6 +146,8 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
         return [Job(n, {"prompt": prompt}) for n, prompt in enumerate(args.prompts, start=1)]
     if not (jobs := read_jobs(args.input, args.input_format)):
         raise ConfigError(f"{args.input} holds no prompt")
+    if not args.input_format and args.input.lower().endswith((".csv", ".tsv")):
+        _note(f"{args.input} is not read as a table: each whole line, the header too, is a prompt")
     return jobs
 
 
@@ -156,7 +158,7 @@ def _output(args: argparse.Namespace) -> ResultFile | None:
             raise ConfigError("--resume needs a file to go on from: give --output FILE")
         if path and args.input and path.samefile(user_path(args.input)):
             raise ConfigError(f"--output would overwrite the input, {args.input}")
-    return path and ResultFile(args.output)
+    return ResultFile(args.output) if path else None
 
 
 def _note_keys(text: str, keys: Collection[str]) -> None:

@@ -16,7 +16,13 @@ from treadle.frontend.openai_chat import ChatCompletion
 from treadle.frontend.openai_completion import CompletionRequest, start_completion
 from treadle.frontend.openai_reply import OpenAIReply, new_id
 from treadle.frontend.openai_request import ChatCompletionRequest, CompletionSettings
-from treadle.frontend.results import DEFAULT_MAX_NEW_TOKENS, Result, ResultBuilder
+from treadle.frontend.results import (
+    DEFAULT_MAX_NEW_TOKENS,
+    GenerateCall,
+    GenerateRequest,
+    Result,
+    ResultBuilder,
+)
 from treadle.launch.engine import Engine
 
 _OWN_KEYS = {*PROMPT_KEYS, "max_new_tokens", "sampling_params", "id"}
@@ -49,7 +55,8 @@ class Defaults:
         own = request.sampling_params | overrides
         if body.response_format or not own.keys().isdisjoint(GRAMMAR_KEYS):
             defaults.pop("json_schema", None)
-        return replace(request, sampling_params=defaults | own)
+        names = {key: name for key, name in request.field_names.items() if key not in overrides}
+        return replace(request, sampling_params=defaults | own, field_names=names)
 
 
 class JobEngine(Engine):
@@ -71,17 +78,25 @@ class JobEngine(Engine):
         if defaults.is_chat(fields):
             fields.setdefault("messages", [{"role": "user", "content": prompt}])
             return await self._thread.async_call(self._reply(fields, defaults))
+        return await self._thread.async_call(self._continue(prompt, fields, defaults))
+
+    async def _continue(
+        self, prompt: str | None, fields: dict[str, Any], defaults: Defaults
+    ) -> list[Result]:
         body = parse(CompletionRequest, _settings(fields, CompletionRequest) | {"prompt": ""})
         request = defaults.to_input(body, _overrides(fields))
-        results = await self.async_generate(
-            prompt,
-            request.sampling_params,
-            fields.get("input_ids"),
-            return_logprob=body.logprobs is not None,
-            top_logprobs_num=body.logprobs,
-            cache_salt=body.cache_salt,
-            extra_key=body.extra_key,
-        )
+        values = {
+            "text": prompt,
+            "input_ids": fields.get("input_ids"),
+            "sampling_params": request.sampling_params,
+            "return_logprob": body.logprobs is not None,
+            "top_logprobs_num": body.logprobs,
+            "cache_salt": body.cache_salt,
+            "extra_key": body.extra_key,
+        }
+        names = request.field_names | {"input_ids": "input_ids"}
+        call = GenerateCall(parse(GenerateRequest, values), names=names, bounded=False)
+        results = await call.run(self.tokenizer_manager)
         return results if isinstance(results, list) else [results]
 
     async def _reply(self, fields: dict[str, Any], defaults: Defaults) -> list[Result]:

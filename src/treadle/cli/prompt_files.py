@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from treadle.text.unicode import well_formed
 
 PROMPT_KEYS = ("prompt", "text", "input_ids", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# An object or an array of them, perhaps under a comment or a code fence.
+_JSON_START = re.compile(r'(?:(?://|```).*\n)*\s*(?:\[\s*)?\{\s*"')
 # JSON allows these as they are, but some readers of JSON Lines split at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -37,13 +40,13 @@ class Job:
 
 
 def read_jobs(path: str, file_format: str | None = None) -> list[Job]:
-    """One job for each line that is not blank. Without a format, the name or line 1 decides."""
+    """One job for each line that is not blank. Without a format, its name or start decides."""
     lines = {n: line.rstrip() for n, line in enumerate(read_lines(path), start=1) if line.strip()}
+    text = "\n".join(lines.values())
     if file_format is None:
-        first = next(iter(lines.values()), "").lstrip()
-        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or first.startswith('{"')
+        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
         file_format = "jsonl" if is_json else "text"
-    if file_format == "jsonl" and (jobs := _from_one_document("\n".join(lines.values()))):
+    if file_format == "jsonl" and (jobs := _from_one_document(text)):
         return jobs
     return [_from_line(number, line, file_format) for number, line in lines.items()]
 
@@ -93,18 +96,15 @@ def _from_json(number: int, value: object) -> Job:
 
 def parse_json(text: str) -> Any:
     try:
-        # pandas writes a missing value as NaN, which the results could not repeat as JSON.
-        return json.loads(text, parse_constant=_missing_if_nan, parse_float=_finite_or_text)
+        return json.loads(text, parse_constant=_repeatable, parse_float=_repeatable)
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg} (column {error.colno})") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def _finite_or_text(written: str) -> float | str:
-    return number if math.isfinite(number := float(written)) else written
-
-
-def _missing_if_nan(name: str) -> None:
-    if name != "NaN":
-        raise ValueError(f"{name} is not a JSON number")
+def _repeatable(written: str) -> float | str | None:
+    """A number as the results can repeat it in JSON. pandas writes a missing value as NaN."""
+    if math.isfinite(number := float(written)):
+        return number
+    return None if math.isnan(number) else written

@@ -16,7 +16,8 @@ from treadle.frontend.validation import read_sampling_params
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _DEFAULTS = {"log_level": "warning"}
 _SERVER_ONLY = (  # beside the group of that name
-    *("max_queued_requests", "enable_metrics", "metrics_prefix", "metrics_port"),
+    *("served_model_name", "max_queued_requests"),
+    *("enable_metrics", "metrics_prefix", "metrics_port"),
 )
 
 

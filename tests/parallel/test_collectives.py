@@ -102,7 +102,11 @@ def test_the_first_stage_runs_a_step_while_the_last_runs_the_one_before():
             return list
 
         local = SimpleNamespace(
-            cache_traits=None, free_tokens_per_step=1, ample_tokens_per_step=1, remove=id
+            cache_traits=None,
+            free_tokens_per_step=1,
+            ample_tokens_per_step=1,
+            attention_parity=1,
+            remove=id,
         )
         local.lay_out = lambda chunks: Layout([], [], [(chunks[0].step, 0)])
         local.follow, local.start = compute, lambda _, layout: compute(layout)

@@ -218,7 +218,7 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(start):
     rig.turn(3)
     rig.submit(ask("short", text(10), 1))
     rig.turn(2)
-    assert rig.has_ended("short") and 250 < rig.computed("long") < 350
+    assert rig.has_ended("short") and 80 <= rig.computed("long") < 350
     assert len(rig.work("stream")) == len(rig.runner.steps)
 
 

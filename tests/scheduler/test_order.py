@@ -127,7 +127,7 @@ def test_preemption(make_rig, priority, victim, spared, disable_radix_cache):
         assert rig[key].cached_tokens == 0  # its own pages are no hit
 
 
-@pytest.mark.parametrize(("given", "alone", "beside"), [(None, 256, 64), (100, 100, 100)])
+@pytest.mark.parametrize(("given", "alone", "beside"), [(None, 256, 28), (100, 100, 100)])
 def test_prompt_chunks_are_short_while_a_request_decodes(make_rig, given, alone, beside):
     rig = make_rig(chunked_prefill_size=given)
     rig.submit(request("stream", text(4), 3))
@@ -145,4 +145,4 @@ def test_prompt_chunks_are_short_while_a_stream_is_in_another_stage(make_rig):
     rig.turn(5)
     rig.submit(request("long", text(1000)))
     rig.turn(10)
-    assert {work.end - work.start for work in rig.work("long")} == {64}
+    assert {work.end - work.start for work in rig.work("long")} == {28}

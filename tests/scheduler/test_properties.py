@@ -78,6 +78,7 @@ class Traffic:
             "cache_salt": rng.choice(["", "", "", "salt"]),
         }
         keys = [f"r{len(self.requests) + i}" for i in range(rng.choice([1, 1, 3]))]
+        fields["call"] = keys[0] if len(keys) > 1 else ""
         for key in keys:
             self.requests[key] = request(key, prompt, new, rid=keys[0], **fields)
             if rng.random() < 0.05:

@@ -86,6 +86,10 @@ class Runner(Protocol):
     def ample_tokens_per_step(self) -> int:
         """About how many tokens a step needs for prompts to run at nearly their full speed."""
 
+    @property
+    def attention_parity(self) -> int:
+        """About the position at which attention doubles what a prompt token costs."""
+
     def describe(self) -> dict[str, object]:
         """Facts for the start-up log and the server info: kernels, threads and bytes held."""
 

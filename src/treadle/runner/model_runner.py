@@ -96,6 +96,7 @@ class ModelRunner:
         self.cache_traits = CacheTraits.of(config)
         self.free_tokens_per_step = self._backend.free_tokens_per_step
         self.ample_tokens_per_step = self._backend.ample_tokens_per_step * config.expert_sparsity
+        self.attention_parity = _attention_parity(config)
         self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
         self.max_steps_in_flight = 2 if self.runs_ahead else 1
         self._rules: dict[str, Rules] = {}
@@ -308,6 +309,12 @@ def _opening_mask(mask: bytes, config: ModelConfig) -> bytes:
     barred = sum(1 << token for token in set(config.begin_suppress_tokens))
     size = len(mask) or 4 * -(-config.vocab_size // 32)
     return (allowed & ~barred or allowed).to_bytes(size, "little")
+
+
+def _attention_parity(config: ModelConfig) -> int:
+    """A layer has about 12 h² weights, and one that sees all takes 2 h products a position."""
+    seeing_all = sum(c.kind != "recurrent" and not c.window for c in config.layer_caches)
+    return 6 * config.hidden_size * config.num_layers // max(1, seeing_all)
 
 
 def _weight_cache(args: ServerArgs) -> WeightCache | None:

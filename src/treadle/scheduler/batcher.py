@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 from treadle.messages import Finish
 from treadle.runner.interface import Chunk, ChunkResult
@@ -11,6 +12,7 @@ from treadle.scheduler.limits import Limits
 from treadle.scheduler.ngram import NgramDrafter
 from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.sequence import Sequence
+from treadle.scheduler.shares import StepShares, over_share
 from treadle.scheduler.waiting_queue import WaitingQueue
 from treadle.units import PAGE_SIZE
 
@@ -40,6 +42,7 @@ class Batcher:
         self._cache = cache
         self._queue = queue
         self._stalled = False  # nothing has happened that could let another request start
+        self._leaving: Sequence | None = None  # to be preempted once its steps are over
         self._odd_step = False
 
     @property
@@ -57,19 +60,17 @@ class Batcher:
         """Start waiting requests while there are slots, pages and prompt budget for them."""
         if not self.late_masks.tick() and self._stalled:
             return
-        overdue = self.late_masks.overdue
+        self._leaving = None
         backlog = sum(sequence.remaining for sequence in self._prefilling)
-        while self._queue and (len(self.running) < self.limits.requests or overdue):
-            sequence = self._queue.first_preempted()
-            if sequence is None and not preempted_only:
-                sequence = self._queue.overdue() or self._choose(backlog)
+        while self._queue and (len(self.running) < self.limits.requests or self._has_victims()):
+            sequence = self._queue.first_preempted() if preempted_only else self._next(backlog)
             if sequence and self.late_masks.set_aside(sequence):
                 continue
             if sequence is None or not self._make_room(sequence):
                 break
             self._start(sequence)
             backlog += sequence.remaining
-        self._stalled = not preempted_only
+        self._stalled = not (preempted_only or self._leaving)
 
     def plan(self) -> Step:
         """Spend the budget: a token for each decoding request, then prompts, then drafts."""
@@ -77,11 +78,12 @@ class Batcher:
         if limits.runs_ahead and self._needs_results():
             return step
         prompts = self._prompts_to_compute() if self._prefilling else []
-        for sequence in self._decoders():
+        shares = StepShares(limits, self.running, self._prefilling)
+        for sequence in self._decoders(shares):
             self._add(step, sequence, sequence.planned + 1)
         step.decodes = len(step.chunks)
-        if prompts := [sequence for sequence in prompts if sequence in self.running]:
-            self._add_prompts(step, prompts)
+        if prompts := [s for s in prompts if s in self.running and s is not self._leaving]:
+            self._add_prompts(step, prompts, shares)
         if limits.draft_tokens:
             self._add_drafts(step, limits.free_tokens - step.decodes - step.prompt_tokens)
         return step
@@ -138,18 +140,54 @@ class Batcher:
         self._stalled = False
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Whether it has a slot and pages, if need be from requests whose masks are overdue."""
-        idle = (other for other in reversed(self.late_masks.overdue) if other in self.running)
+        """Whether it has a slot and pages, if need be from others that must give way."""
         while len(self.running) >= self.limits.requests or not self._fits(sequence):
-            if not (victim := next(idle, None)):
+            if not (victim := self._victim_for(sequence)):
+                return False
+            if victim.in_flight:
+                self._leaving = victim
                 return False
             self._preempt(victim)
         return True
 
+    def _has_victims(self) -> bool:
+        return bool(self.late_masks.overdue or self._over_share())
+
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        """One whose mask is overdue, or else the latest of a call that is over its share."""
+        idle = (other for other in reversed(self.late_masks.overdue) if other in self.running)
+        if victim := next(idle, None):
+            return victim
+        # One that has run before takes from no call, or two calls could take turns for ever.
+        if sequence.stats.retractions or sequence.call in (calls := self._over_share()):
+            return None
+        yielding = [s for s in reversed(self.running) if s.call in calls]
+        earliest = {s.call: s for s in yielding}  # these stay, so that every call moves
+        priority = sequence.request.priority
+        return next(
+            (s for s in yielding if s is not earliest[s.call] and s.request.priority <= priority),
+            None,
+        )
+
+    def _over_share(self) -> set[str]:
+        return over_share(self.running, self.limits.requests, self._cache.pool.size)
+
+    def _next(self, backlog: int) -> Sequence | None:
+        """A preempted or overdue request goes first, unless its call is over its share."""
+        urgent = self._queue.first_preempted() or self._queue.overdue()
+        if not urgent:
+            return self._choose(backlog)
+        if urgent.request.call and self._queue.has_unstarted():
+            other = self._choose(backlog)
+            if other and other.call != urgent.call:
+                calls = self._over_share()
+                return other if urgent.call in calls and other.call not in calls else urgent
+        return urgent
+
     def _choose(self, backlog: int) -> Sequence | None:
         """The policy's choice if it can start, or else a much shorter request that can."""
         first, shortest = self._queue.first(), self._queue.shortest()
-        if self._has_budget(first, backlog) and (self._fits(first) or self.late_masks.overdue):
+        if self._has_budget(first, backlog) and (self._fits(first) or self._victim_for(first)):
             return first
         uncached = self._cache.uncached_tokens
         much_shorter = 2 * uncached(shortest) < uncached(first)
@@ -158,17 +196,18 @@ class Batcher:
     def _has_budget(self, sequence: Sequence, backlog: int) -> bool:
         """Whether the prompts that it has to wait for leave room in a step.
 
-        It waits neither for a lower priority nor for a long prompt of more than twice its size.
+        It waits neither for a lower priority, nor for a higher level, nor for a long prompt of more
+        than twice its size.
         """
         budget = self.limits.prompt_tokens
         if backlog < budget:
             return True
-        priority = sequence.request.priority
+        standing = _standing(sequence)
         long = max(budget, 2 * self._cache.uncached_tokens(sequence))
         ahead = sum(
             other.remaining
             for other in self._prefilling
-            if other.request.priority >= priority and other.remaining <= long
+            if _standing(other) <= standing and other.remaining <= long
         )
         return ahead < budget
 
@@ -198,7 +237,7 @@ class Batcher:
             self.limits.draft_tokens or any(s.request.sampling.grammar for s in self.running)
         )
 
-    def _decoders(self) -> list[Sequence]:
+    def _decoders(self, shares: StepShares) -> list[Sequence]:
         """The sequences that decode in this step, each with room for its token."""
         ahead, stages = self.limits.runs_ahead, self.limits.stages
         ready = [
@@ -210,6 +249,7 @@ class Batcher:
                 else s not in self._prefilling and s not in self.late_masks
             )
         ]
+        ready = shares.choose_decoders([s for s in ready if s is not self._leaving])
         full = [s for s in ready if s.planned == len(s.pages) * PAGE_SIZE]
         for sequence in full:
             self._find_page(sequence)
@@ -221,7 +261,8 @@ class Batcher:
 
     def _find_page(self, sequence: Sequence) -> None:
         while sequence in self.running and not self._cache.grow(sequence, sequence.planned + 1):
-            victim = min(reversed(self.running), key=_claim_to_stay)
+            claim = partial(_claim_to_stay, self._over_share())
+            victim = min(reversed(self.running), key=claim)
             if sequence.in_flight or victim.in_flight:
                 return  # try again when that step is over
             self._preempt(victim)
@@ -238,7 +279,7 @@ class Batcher:
         self._queue.add_preempted(sequence)
         self._stalled = False
 
-    def _add_prompts(self, step: Step, prompts: list[Sequence]) -> None:
+    def _add_prompts(self, step: Step, prompts: list[Sequence], shares: StepShares) -> None:
         """Half of the budget is kept for the oldest prompt. The rest goes to the most urgent."""
         limits = self.limits
         has_streams = len(self.running) > len(self._prefilling)  # in this step or one in flight
@@ -252,7 +293,8 @@ class Batcher:
         for sequence in sorted(prompts, key=_urgency):
             if sequence is oldest:
                 budget += kept
-            end = self._cache.chunk_end(sequence, min(sequence.remaining, budget))
+            allowed = shares.take_prompt_tokens(sequence, min(sequence.remaining, budget))
+            end = self._cache.chunk_end(sequence, allowed)
             if (tokens := end - sequence.planned) and self._cache.grow(sequence, end):
                 self._add(step, sequence, end)
                 step.prompt_tokens += tokens
@@ -288,16 +330,21 @@ class Batcher:
                 spare -= len(draft)
 
 
-def _urgency(sequence: Sequence) -> tuple[int, int]:
-    """Lower is more urgent: by priority, then the shorter."""
-    return -sequence.request.priority, sequence.remaining
+def _standing(sequence: Sequence) -> tuple[int, int]:
+    return -sequence.request.priority, sequence.level
 
 
-def _claim_to_lead(sequence: Sequence) -> tuple[bool, int, int]:
+def _urgency(sequence: Sequence) -> tuple[int, int, int]:
+    """Lower is more urgent: by priority, then level, then the shorter."""
+    return *_standing(sequence), sequence.remaining
+
+
+def _claim_to_lead(sequence: Sequence) -> tuple[bool, int, int, int]:
     return not sequence.in_flight, *_urgency(sequence)
 
 
-def _claim_to_stay(sequence: Sequence) -> tuple[bool, int]:
-    if sequence.stats.retractions >= MAX_YIELDS:
-        return True, 0
-    return False, sequence.request.priority
+def _claim_to_stay(yielding_calls: set[str], sequence: Sequence) -> tuple[bool, int, bool]:
+    is_within_share = sequence.call not in yielding_calls
+    if is_within_share and sequence.stats.retractions >= MAX_YIELDS:
+        return True, 0, True
+    return False, sequence.request.priority, is_within_share

@@ -16,6 +16,9 @@ class Limits:
     prompt_tokens: int
     prompt_tokens_beside_decodes: int  # every stream waits for such a step
     free_tokens: int  # drafts fill a step up to this size only
+    call_tokens: int  # for one call in a step, which a request that arrives must wait for
+    call_tokens_beside_others: int
+    attention_parity: int
     draft_tokens: int  # per request; 0 is no speculation
     stages: int  # the steps in flight that work at once
     runs_ahead: bool
@@ -24,14 +27,17 @@ class Limits:
     def of(cls, args: ServerArgs, runner: Runner) -> Self:
         assert args.context_length and args.max_running_requests, "the arguments are not planned"
         prompt_tokens = min(args.prompt_tokens_per_step, args.max_tokens)
-        beside_decodes = args.chunked_prefill_size or runner.ample_tokens_per_step
+        ample, given = runner.ample_tokens_per_step, args.chunked_prefill_size or 0
         return cls(
             context=args.context_length,
             requests=args.max_running_requests,
             tokens=args.max_tokens,
             prompt_tokens=prompt_tokens,
-            prompt_tokens_beside_decodes=min(beside_decodes, prompt_tokens),
+            prompt_tokens_beside_decodes=min(given or ample, prompt_tokens),
             free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
+            call_tokens=max(6 * ample, given),
+            call_tokens_beside_others=max(3 * ample // 8, given),
+            attention_parity=runner.attention_parity,
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
             stages=1 if runner.runs_ahead else runner.max_steps_in_flight,
             runs_ahead=runner.runs_ahead,

@@ -35,6 +35,7 @@ from treadle.scheduler.limits import Limits, check_queue_room
 from treadle.scheduler.outbox import Outbox, failure_of
 from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
+from treadle.scheduler.shares import level
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.waiting_queue import WaitingQueue
 from treadle.telemetry.live_values import read_live_values
@@ -246,8 +247,8 @@ class Scheduler:
             for request in requests:
                 self._outbox.open(request, failure_of(error))
             return
-        for request in requests:
-            self._accept(request)
+        for place, request in enumerate(requests):
+            self._accept(request, place if request.call else 0)
 
     def _check_room(self, new: int) -> None:
         limit = self.server_args.max_queued_requests
@@ -268,9 +269,10 @@ class Scheduler:
         if self._router:
             self._router.report(len(self._open), *self._queue_state())
 
-    def _accept(self, request: TokenizedRequest) -> None:
+    def _accept(self, request: TokenizedRequest, place: int) -> None:
         sequence = Sequence(request, self._limits.context, self._cache.root)
         sequence.rank = self.rank_request(request)
+        sequence.level = level(place, self._limits.requests)
         self._open[request.key] = self._compiling[request.key] = sequence
         self._outbox.open(request)
         try:

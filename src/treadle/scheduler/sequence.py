@@ -18,7 +18,10 @@ class Sequence:
         self.prompt_length = len(self.token_ids)
         # The last token is never computed, so it needs no room.
         self.max_length = min(self.prompt_length + request.sampling.max_new_tokens, capacity + 1)
+        self.call = request.call or request.key
         self.rank = 0.0
+        self.level = 0  # higher for the later ones of a large call
+        self.steps_left_out = 0  # in a row, as its call had used up its share of them
 
         self.computed = 0
         self.planned = 0  # what `computed` will be after the steps in flight, if no draft is right

@@ -17,12 +17,13 @@ _SCORED = 128  # how far down the queue a policy looks
 class _Place(NamedTuple):
     inverse_priority: int
     value: float
+    level: int
     arrival: int  # unique, so sequences are never compared
     sequence: Sequence
 
 
 class WaitingQueue:
-    """Preempted requests go first, then an overdue one, then by priority, rank and policy."""
+    """Preempted requests go first, then an overdue one, then by priority, rank, level, policy."""
 
     def __init__(self, cache: RadixCache, policy: str) -> None:
         self.tokens = 0
@@ -40,7 +41,8 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence) -> None:
         self.tokens += len(sequence.token_ids)
-        by_rank = _Place(-sequence.request.priority, sequence.rank, next(self._arrivals), sequence)
+        priority, arrival = sequence.request.priority, next(self._arrivals)
+        by_rank = _Place(-priority, sequence.rank, sequence.level, arrival, sequence)
         by_size = by_rank._replace(value=self._cache.uncached_tokens(sequence))
         self._by_arrival[sequence] = by_rank, by_size
         insort(self._by_rank, by_rank)
@@ -58,12 +60,15 @@ class WaitingQueue:
     def overdue(self) -> Sequence | None:
         return self._oldest() if self._overtakes >= MAX_OVERTAKES else None
 
+    def has_unstarted(self) -> bool:
+        return bool(self._by_arrival)
+
     def first(self) -> Sequence:
         """The policy's choice among those that have never run."""
         head = self._by_rank[0]
         if self._score is None:
             return head.sequence
-        peers = (place.sequence for place in self._by_rank[:_SCORED] if place[:2] == head[:2])
+        peers = (place.sequence for place in self._by_rank[:_SCORED] if place[:3] == head[:3])
         return max(peers, key=partial(self._score, self._cache))
 
     def shortest(self) -> Sequence:

@@ -51,6 +51,7 @@ class ParallelRunner:
         self.cache_traits = local.cache_traits
         self.free_tokens_per_step = local.free_tokens_per_step
         self.ample_tokens_per_step = local.ample_tokens_per_step
+        self.attention_parity = local.attention_parity
         self.max_steps_in_flight = stages
         self._local, self._peers = local, peers
         self._followers = range(_LEADER + 1, peers.size)

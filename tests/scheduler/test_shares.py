@@ -1,0 +1,92 @@
+"""A call with many replies, or a long context, beside other requests."""
+
+from collections import Counter
+
+import pytest
+
+from tests.scheduler.fake_runner import FakeRunner
+from tests.scheduler.rig import continuation, request, text
+
+
+def submit_call(rig, name, count, prompt=4, new=4, **fields):
+    rig.submit(
+        *(request(f"{name} {i}", text(prompt), new, call=name, **fields) for i in range(count))
+    )
+
+
+def steps_to_end(rig, small):
+    before = len(rig.runner.steps)
+    rig.submit(small)
+    while not rig.has_ended(small.key):
+        rig.turn()
+    return rig.runner.steps[before:]
+
+
+def tokens_of(step, name):
+    return sum(work.end - work.start for work in step if work.key.startswith(name))
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "lpm"])
+@pytest.mark.parametrize(("prompt", "new"), [(2, 1), (40, 1), (2, 60)])
+@pytest.mark.parametrize("calls", [1, 3])
+def test_one_request_passes_the_many_of_other_calls(make_rig, calls, prompt, new, policy):
+    rig = make_rig(schedule_policy=policy)
+    for name in range(calls):
+        submit_call(rig, f"many {name}", 200, prompt, new)
+    rig.turn(20)
+    assert len(steps_to_end(rig, request("small", text(20), 4))) <= 5
+
+
+@pytest.mark.parametrize("options", [{}, {"runs_ahead": True}, {"max_steps_in_flight": 2}])
+@pytest.mark.parametrize(("pages", "slots"), [(256, 4), (12, 32)])
+def test_a_call_gives_up_slots_and_pages_and_loses_nothing(make_rig, pages, slots, options):
+    rig = make_rig(pages, FakeRunner(pages, **options), max_running_requests=slots)
+    submit_call(rig, "many", 6, new=120)
+    rig.turn(70)
+    assert len(steps_to_end(rig, request("small", text(20), 4))) <= 12
+    rig.run()
+    assert rig.load().retractions and not rig["small"].stats.retractions
+    for key, sent in rig.requests.items():
+        assert rig[key].token_ids == continuation(sent.input_ids, sent.sampling.max_new_tokens)
+
+
+@pytest.mark.parametrize(("size", "priority"), [(2, 0), (8, 1)])
+def test_a_call_within_its_share_or_of_a_higher_priority_keeps_its_slots(make_rig, size, priority):
+    rig = make_rig(max_running_requests=8)
+    for name in range(8 // size):
+        submit_call(rig, f"call {name}", size, new=20, priority=priority)
+    rig.run(request("late", text(4)))
+    assert not rig.load().retractions
+
+
+def test_steady_traffic_does_not_starve_a_large_call(make_rig):
+    rig = make_rig(max_running_requests=4)
+    submit_call(rig, "many", 6, new=8)
+    for step in range(120):
+        for i in range(2):
+            rig.submit(request(f"{step}.{i}", text(4), 2))
+        rig.turn()
+    assert all(rig.has_ended(f"many {i}") for i in range(6))
+
+
+def test_the_replies_of_a_call_take_turns_while_another_runs(make_rig):
+    rig = make_rig(2000, max_running_requests=1000)
+    submit_call(rig, "many", 500, prompt=1, new=15)
+    rig.turn(6)
+    assert len(rig.runner.steps[-1]) == 384
+    steps = steps_to_end(rig, request("small", text(4), 18))
+    assert [tokens_of(step, "many") for step in steps] == [28] * 18
+    turns = Counter(work.key for step in steps for work in step)
+    assert len(turns) == 501
+
+
+def test_tokens_far_into_a_context_count_for_more(make_rig):
+    runner = FakeRunner(256)
+    runner.attention_parity = 600
+    rig = make_rig(runner=runner)
+    rig.submit(request("long", text(3000), 1))
+    while rig.computed("long") < 1800:
+        rig.turn()
+    sizes = [work.end - work.start for work in rig.work("long")]
+    assert sizes[:2] == [256, 256] and 96 <= sizes[-1] < 110
+    assert tokens_of(steps_to_end(rig, request("small", text(4), 3))[-1], "long") == 7

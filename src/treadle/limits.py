@@ -13,6 +13,7 @@ MAX_BATCH_BYTES = 64 * 2**20  # each sequence's ids, echo and settings; shared s
 MAX_PROMPT_LOGPROBS = 2**22  # scored positions times the entries at each
 MAX_OUTPUT_LOGPROBS = 2**21  # generated tokens times the other tokens reported at each
 MAX_CHAT_LOGPROBS = 10**6  # the same in a chat, whose entries are larger
+MAX_CALL_BIASES = 2**24  # replies times the entries of `logit_bias`, which each running one copies
 MAX_TOP_LOGPROBS = 256
 MAX_LOGPROB_TOKEN_IDS = 1024
 MAX_STOPS = 256

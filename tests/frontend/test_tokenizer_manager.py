@@ -297,6 +297,18 @@ def test_output_logprobs_are_charged_first_and_open_replies_share_the_rest(run, 
     run(script)
 
 
+def test_each_reply_is_charged_for_its_logit_bias(run, monkeypatch):
+    async def script(rig):
+        params = {"logit_bias": dict.fromkeys(range(10), 1), "n": 5}
+        prompt = GenerateInput(text="cat", sampling_params=params)
+        assert len(await sent(rig, [prompt] * 2)) == 10
+        with pytest.raises(RequestError, match="logit_bias comes to more than 100 entries"):
+            await sent(rig, [prompt] * 3)
+
+    monkeypatch.setattr(limits, "MAX_CALL_BIASES", 100)
+    run(script)
+
+
 def test_refusals_and_failures_raise(run):
     async def script(rig):
         with pytest.raises(RequestError, match="full") as refusal:

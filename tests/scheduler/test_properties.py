@@ -146,7 +146,7 @@ def check_pages(scheduler):
         for sequence in running:
             passed = max(0, sequence.computed // PAGE_SIZE - cache.windows.span)
             assert set(sequence.window_pages[:passed]) <= {-1}
-        assert len(cache._points._prefixes) == len(running) + len(scheduler._queue)
+        assert cache._points._replies.total() == len(running) + len(scheduler._queue)
 
 
 def check_side_pool(side, nodes, held):

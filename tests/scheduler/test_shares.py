@@ -6,6 +6,8 @@ import pytest
 
 from tests.scheduler.fake_runner import FakeRunner
 from tests.scheduler.rig import continuation, request, text
+from treadle.messages import Cancel, Grammar
+from treadle.scheduler import radix_cache, resume_points
 
 
 def submit_call(rig, name, count, prompt=4, new=4, **fields):
@@ -90,3 +92,27 @@ def test_tokens_far_into_a_context_count_for_more(make_rig):
     sizes = [work.end - work.start for work in rig.work("long")]
     assert sizes[:2] == [256, 256] and 96 <= sizes[-1] < 110
     assert tokens_of(steps_to_end(rig, request("small", text(4), 3))[-1], "long") == 7
+
+
+def test_a_call_compiles_one_grammar_at_a_time(rig):
+    keys = [str(number) for number in range(50)]
+    rig.runner.compiling.update(keys)
+    rig.submit(*(request(k, text(4), 2, {"grammar": Grammar(k)}, call="many") for k in keys))
+    steps_to_end(rig, request("small", text(4), 2, {"grammar": Grammar("other")}))
+    assert rig.runner.known == {"0"}
+    rig.send(Cancel(keys[40:]))
+    rig.runner.compiling.clear()
+    rig.run()
+    assert [len(rig[key].token_ids) for key in keys] == [2] * 40 + [0] * 10
+
+
+@pytest.mark.parametrize("options", [{}, {"state_slots": 16}])
+def test_waiting_replies_share_their_prompt_and_its_look_up(make_rig, monkeypatch, options):
+    rig, prompt, calls = make_rig(runner=FakeRunner(256, **options)), text(1600), Counter()
+    rig.run(request("earlier", prompt))
+    for module, name in ((radix_cache, "_key"), (resume_points, "prefix_hashes")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, f=real: calls.update([f.__name__]) or f(*a))
+    rig.scheduler._submit([request(str(i), prompt, call="many") for i in range(200)])
+    assert calls["_key"] < 2 * 100 and calls["prefix_hashes"] <= 1
+    assert all(sequence.token_ids is prompt for sequence in rig.scheduler._open.values())

@@ -15,7 +15,7 @@ class CallSize:
     """Adds up a call prompt by prompt, and raises `RequestError` at the first limit it passes."""
 
     def __init__(self) -> None:
-        self._sequences = self._tokens = self._bytes = self._custom_bytes = 0
+        self._sequences = self._tokens = self._bytes = self._custom_bytes = self._biases = 0
         self._prompt_logprobs = self._output_logprobs = self._output_limit = 0
         self._patterns: set[str] = set()
         self._open_ended: list[tuple[Sampling, int]] = []  # with the tokens charged for each
@@ -49,6 +49,9 @@ class CallSize:
             _check(request, prompt_key(request), total, limit, what)
         what = "bytes in all its replies"
         _check(request, "custom_params", self._custom_bytes, limits.MAX_CUSTOM_BYTES, what)
+        self._biases += n * len(tokenized.sampling.logit_bias)
+        what = "entries in all its replies"
+        _check(request, "logit_bias", self._biases, limits.MAX_CALL_BIASES, what)
         if width:
             self._add_output_logprobs(replies, width, is_open_ended)
 

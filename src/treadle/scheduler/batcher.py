@@ -218,6 +218,7 @@ class Batcher:
     def _start(self, sequence: Sequence) -> None:
         self._queue.take(sequence)
         self.starts += 1
+        sequence.token_ids = list(sequence.token_ids)
         self._cache.start(sequence)
         self.running[sequence] = self._prefilling[sequence] = None
         sequence.stats.started_at = sequence.stats.started_at or time.time()

@@ -39,6 +39,7 @@ class HybridCache(RadixCache):
         return super().pool_counts() | {name: (p.available, p.size) for name, p in pools.items()}
 
     def expect(self, sequence: Sequence) -> None:
+        super().expect(sequence)
         self._points.add(sequence)
 
     def fits(self, sequence: Sequence, spare_pages: int) -> bool:

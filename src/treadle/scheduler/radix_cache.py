@@ -20,6 +20,11 @@ def cache_key(request: TokenizedRequest) -> Hashable:
     return request.cache_salt
 
 
+def prompt_identity(request: TokenizedRequest) -> Hashable:
+    """Equal for the replies to one prompt, for as long as one of them is alive."""
+    return id(request.input_ids), cache_key(request)
+
+
 def prefix_hashes(request: TokenizedRequest, length: int) -> list[int]:
     """Item `n` stands for the first `n` pages of the prompt, for all within `length` tokens."""
     hashes = [hash(cache_key(request))]
@@ -36,6 +41,7 @@ class RadixCache:
         self.root = Node()
         self.hit_tokens = 0
         self._enabled = enabled
+        self._last_expected: Sequence | None = None
         # Least recently used first. Paths are unlocked from the leaf up, so the first is a leaf.
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
@@ -48,7 +54,15 @@ class RadixCache:
         return {"KV pages": (self.available, self.pool.size)}
 
     def expect(self, sequence: Sequence) -> None:
-        """Take note of a sequence that starts to wait."""
+        """Take note of a sequence that starts to wait. The replies to a prompt look it up once."""
+        last, self._last_expected = self._last_expected, sequence
+        if (
+            last
+            and prompt_identity(last.request) == prompt_identity(sequence.request)
+            and last.last_match.depth * PAGE_SIZE <= min(sequence.reusable, sequence.prompt_length)
+            and sequence.last_match is self.root
+        ):
+            sequence.last_match = last.last_match
 
     def uncached_tokens(self, sequence: Sequence) -> int:
         """What a waiting sequence would have to compute if it started now."""

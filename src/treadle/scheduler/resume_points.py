@@ -1,8 +1,9 @@
 """Where later requests are likely to leave a prompt, so that it pays to be able to resume there."""
 
 from collections import Counter
+from collections.abc import Hashable
 
-from treadle.scheduler.radix_cache import prefix_hashes
+from treadle.scheduler.radix_cache import prefix_hashes, prompt_identity
 from treadle.scheduler.sequence import Sequence
 from treadle.units import PAGE_SIZE
 
@@ -16,20 +17,31 @@ class ResumePoints:
         self._turn_end_ids = frozenset(turn_end_ids)
         self._points: dict[Sequence, set[int]] = {}
         # A hash of each prefix of whole pages, and how many of the open prompts start with it.
-        self._prefixes: dict[Sequence, list[int]] = {}
+        # A prompt counts twice at most, which shows that it is shared, however many replies it has.
+        self._prefixes: dict[Hashable, list[int]] = {}
+        self._replies: Counter[Hashable] = Counter()
         self._demand: Counter[int] = Counter()
 
     def add(self, sequence: Sequence) -> None:
-        self._prefixes[sequence] = prefix_hashes(sequence.request, sequence.prompt_length - 1)
-        self._demand.update(self._prefixes[sequence])
+        prompt = prompt_identity(sequence.request)
+        if prompt not in self._prefixes:
+            self._prefixes[prompt] = prefix_hashes(sequence.request, sequence.prompt_length - 1)
+        self._replies[prompt] += 1
+        if self._replies[prompt] <= 2:
+            self._demand.update(self._prefixes[prompt])
         self._points[sequence] = set()
 
     def remove(self, sequence: Sequence) -> None:
-        self._points.pop(sequence, None)
-        for prefix in self._prefixes.pop(sequence, ()):
+        if self._points.pop(sequence, None) is None:
+            return
+        prompt = prompt_identity(sequence.request)
+        for prefix in self._prefixes[prompt] if self._replies[prompt] <= 2 else ():
             self._demand[prefix] -= 1
             if not self._demand[prefix]:
                 del self._demand[prefix]
+        self._replies[prompt] -= 1
+        if not self._replies[prompt]:
+            del self._replies[prompt], self._prefixes[prompt]
 
     def guess(self, sequence: Sequence) -> None:
         """Add the ends of the system prompt, of the last two turns and of the whole prompt.
@@ -53,5 +65,6 @@ class ResumePoints:
         """Whether the depth is marked, or another open prompt leaves this one there."""
         if depth in self._points[sequence]:
             return True
-        sharing = [self._demand[prefix] for prefix in self._prefixes[sequence][depth : depth + 2]]
+        prefixes = self._prefixes[prompt_identity(sequence.request)]
+        sharing = [self._demand[prefix] for prefix in prefixes[depth : depth + 2]]
         return bool(sharing) and sharing[0] > [*sharing, 1][1]

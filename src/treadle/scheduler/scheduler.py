@@ -144,8 +144,7 @@ class Scheduler:
         timeout = 0 if has_work else _GRAMMAR_POLL_SECONDS if polls else idle_timeout
         for message in self._inbox.receive(timeout):
             self._handle(message)
-        for sequence in list(self._compiling.values()):
-            self._enqueue_if_ready(sequence)
+        self._enqueue_ready(list(self._compiling.values()))
         if self._batcher.late_masks:
             self._take_late_results()
         self._outbox.flush()  # a request should not wait for a step to hear that it is queued
@@ -208,7 +207,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._batcher.remove(sequence)
-        self._runner.remove(sequence.request)
+        if sequence.is_added:
+            self._runner.remove(sequence.request)
 
     def _handle(self, message: ToScheduler) -> None:
         match message:
@@ -247,8 +247,7 @@ class Scheduler:
             for request in requests:
                 self._outbox.open(request, failure_of(error))
             return
-        for place, request in enumerate(requests):
-            self._accept(request, place if request.call else 0)
+        self._enqueue_ready([self._accept(r, i if r.call else 0) for i, r in enumerate(requests)])
 
     def _check_room(self, new: int) -> None:
         limit = self.server_args.max_queued_requests
@@ -269,25 +268,31 @@ class Scheduler:
         if self._router:
             self._router.report(len(self._open), *self._queue_state())
 
-    def _accept(self, request: TokenizedRequest, place: int) -> None:
+    def _accept(self, request: TokenizedRequest, place: int) -> Sequence:
         sequence = Sequence(request, self._limits.context, self._cache.root)
         sequence.rank = self.rank_request(request)
         sequence.level = level(place, self._limits.requests)
         self._open[request.key] = self._compiling[request.key] = sequence
         self._outbox.open(request)
-        try:
-            self._runner.add(request)
-        except RequestError as error:
-            self._finish(sequence, failure_of(error))
-        else:
-            self._enqueue_if_ready(sequence)
+        return sequence
 
-    def _enqueue_if_ready(self, sequence: Sequence) -> None:
-        try:
-            if self._runner.is_ready(sequence.request):
-                self._batcher.enqueue(self._compiling.pop(sequence.request.key))
-        except RequestError as error:
-            self._finish(sequence, failure_of(error))
+    def _enqueue_ready(self, sequences: list[Sequence]) -> None:
+        """A call's grammars compile one at a time, so that another's need not wait for them all."""
+        busy_calls = set()
+        for sequence in sequences:
+            request = sequence.request
+            if request.sampling.grammar and sequence.call in busy_calls:
+                continue
+            try:
+                if not sequence.is_added:
+                    sequence.is_added = True
+                    self._runner.add(request)
+                if self._runner.is_ready(request):
+                    self._batcher.enqueue(self._compiling.pop(request.key))
+                else:
+                    busy_calls.add(sequence.call)
+            except RequestError as error:
+                self._finish(sequence, failure_of(error))
 
     def _abort(self, rid: str | None, reason: str) -> None:
         for sequence in list(self._open.values()):

@@ -14,11 +14,12 @@ class Sequence:
 
     def __init__(self, request: TokenizedRequest, capacity: int, root: Node) -> None:
         self.request = request
-        self.token_ids = list(request.input_ids)
+        self.token_ids = request.input_ids  # its `n` replies share the list until they start
         self.prompt_length = len(self.token_ids)
         # The last token is never computed, so it needs no room.
         self.max_length = min(self.prompt_length + request.sampling.max_new_tokens, capacity + 1)
         self.call = request.call or request.key
+        self.is_added = False  # to the runner
         self.rank = 0.0
         self.level = 0  # higher for the later ones of a large call
         self.steps_left_out = 0  # in a row, as its call had used up its share of them

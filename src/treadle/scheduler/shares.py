@@ -12,6 +12,7 @@ _SHARES = 4  # a call may keep one part in this many of the slots, and of the pa
 _MOST_TOGETHER = 8
 _TOKENS_PER_NEIGHBOUR = 4  # a step that many requests share is long anyway
 _MOST_PROMPT_WEIGHT = 6  # smaller chunks would spend their time on reading K and V
+_BIASES_PER_TOKEN = 8192  # entries of `logit_bias` that cost a draw about as much as a token does
 _DECODE_ATTENTION = 6  # how much more it costs than a prompt token's, which shares its reads
 
 
@@ -48,7 +49,7 @@ class StepShares:
             members.sort(key=lambda sequence: -sequence.steps_left_out)
             for sequence in members:
                 if spent < share:
-                    spent += 1 + _DECODE_ATTENTION * self._attention(sequence)
+                    spent += 1 + _DECODE_ATTENTION * self._attention(sequence) + _biases(sequence)
                     sequence.steps_left_out = 0
                 else:
                     sequence.steps_left_out += 1
@@ -68,7 +69,9 @@ class StepShares:
             self._prompt_shares[call] = max(share - self._decode_costs[call], share / 4)
         weight = min(1 + self._attention(sequence), _MOST_PROMPT_WEIGHT)
         tokens = min(wanted, max(0, math.ceil(self._prompt_shares[call] / weight)))
-        self._prompt_shares[call] -= tokens * weight
+        self._prompt_shares[call] -= tokens * weight + _biases(sequence) * (
+            tokens == sequence.remaining
+        )
         return tokens
 
     def _share(self, neighbours: int) -> int:
@@ -101,6 +104,10 @@ def _by_call(sequences: Collection[Sequence]) -> dict[str, list[Sequence]]:
         if sequence.request.call:
             calls[sequence.call].append(sequence)
     return calls
+
+
+def _biases(sequence: Sequence) -> int:
+    return len(sequence.request.sampling.logit_bias) // _BIASES_PER_TOKEN
 
 
 def _holds_more(sequences: list[Sequence], pages: int) -> bool:

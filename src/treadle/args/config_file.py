@@ -77,7 +77,7 @@ def _as_written(node: yaml.Node, is_json: bool, depth: int = 0) -> Any:
         return {str(key.value): _as_written(it, is_json, depth + 1) for key, it in node.value}
     if is_json and depth and not node.style:  # type: ignore[attr-defined]
         with suppress(ValueError):  # no flag types these, and the text "false" would be true
-            return json.loads(_BOOLEANS.get(node.value.lower(), node.value))
+            return json.loads(_BOOLEANS.get(node.value.lower()) or node.value)
     return None if _is_null(node) else node.value
 
 

@@ -27,7 +27,8 @@ def weight_key(cpu: _native.Cpu, recipes: Iterable[object]) -> str:
         if isinstance(value, Path):
             return stamp(value)
         if type(value).__module__.startswith("treadle."):  # a tensor in a file, or a view of one
-            return _code_of(type(value)), describe(list(vars(value).items()))
+            kind: type = type(value)
+            return _code_of(kind), describe(list(vars(value).items()))
         sums = [(row, _native.checksum(cpu, data)) for row, data in value.slices()]
         return value.dtype, value.shape, sums
 

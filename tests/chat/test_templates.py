@@ -365,7 +365,7 @@ def test_a_loaded_tool_is_callable_and_described_once(load):
     late = Tool({"name": "late"})
     turns = [Message("user", "Hi", loaded_tools=[late, Tool(WEATHER)])] * 2
     prompt = load(samples.HERMES).render(Chat(messages=turns, tools=[Tool(WEATHER)]))
-    assert [tool.name for tool in prompt.syntax.tools] == ["late", "get_weather"]
+    assert [tool.name for tool in prompt.syntax.tools] == ["get_weather", "late"]
     assert (prompt.text.count('"late"'), prompt.text.count("get_weather")) == (1, 1)
     prompt = load(samples.HERMES).render(Chat(messages=turns, tool_choice="none"))
     assert "late" not in prompt.text and not prompt.syntax.tools

@@ -297,7 +297,7 @@ def test_the_launch_function_returns_four_things_and_cleans_up_at_exit(tiny_mode
     done = run_script(
         "import os, sys, treadle\n"
         "manager, templates, infos, ports = treadle.launch_subprocesses("
-        "treadle.ServerArgs(sys.argv[1], max_total_tokens=8192))\n"
+        "treadle.ServerArgs(sys.argv[1], max_total_tokens=8192, log_level='warning'))\n"
         "assert isinstance(manager, treadle.TokenizerManager) and manager.port_args is ports\n"
         "assert type(templates).__name__ == 'TemplateManager'\n"
         "assert type(infos) is list and infos[0]['status'] == 'ready'\n"

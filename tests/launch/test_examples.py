@@ -110,8 +110,8 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_script_in_the_engine_page_runs():
-    [script] = python_blocks("engine.md")
+@pytest.mark.parametrize("script", python_blocks("engine.md"), ids=["generate", "chat"])
+def test_the_scripts_in_the_engine_page_run(script):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Paris" in done.stdout

@@ -76,7 +76,7 @@ def assert_still_serves(connection):
         ("POST /v1/responses", {"input": "Hi", "max_output_tokens": 2, "stream": True}, {}, 200),
         ("GET /health", UNREAD, {}, 200),
         ("POST /generate", b"{", {}, 400),
-        ("POST /generate", generate_body(-1, stream=True), {}, 400),
+        ("POST /generate", generate_body("many", stream=True), {}, 400),
         ("POST /generate", UNREAD, {"key": "wrong"}, 401),
         ("POST /generate", UNREAD, {"key": "wrong", "chunked": True}, 401),
         ("POST /nowhere", UNREAD, {}, 404),

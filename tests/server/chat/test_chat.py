@@ -126,6 +126,7 @@ def test_the_135m_model_makes_a_valid_call_when_it_must(real_server, tool_choice
         [] if tool_choice == "required" else [{"type": "function", "function": {"name": "nap"}}]
     )
     options = {"tools": others + CHAT_TOOLS, "tool_choice": tool_choice, "max_tokens": 120}
+    options["parallel_tool_calls"] = False  # or so small a model goes on calling
     [choice] = streamed(real_server, messages=question, **options).choices
     _, content, [(name, arguments), *_], finish_reason = summary(choice)
     assert (content, name, finish_reason) == ("", "get_weather", "tool_calls")
@@ -329,7 +330,7 @@ BAD_PATTERN = {"type": "object", "properties": {"a": {"type": "string", "pattern
         ({"tools": CHAT_TOOLS, "tool_choice": {"function": {"name": "nap"}}}, "tool_choice"),
         (
             {
-                "tools": [{"function": {"name": "f", "parameters": BAD_PATTERN}}],
+                "tools": [{"function": {"name": "f", "parameters": BAD_PATTERN, "strict": True}}],
                 "tool_choice": "required",
             },
             "tools",

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from treadle.errors import RequestError
-from treadle.frontend.fields import Body, parse, shown
+from treadle.frontend.fields import Body, parse
 from treadle.frontend.inputs import TRACE_HEADERS
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.server.json_body import parse_object
@@ -22,8 +22,10 @@ B = TypeVar("B", bound=Body)
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
+_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 _INLINE_BYTES = 2**16
 _MAX_NOTED_FIELDS = 256
+_MAX_FIELD_CHARS = 100
 _noted_fields: set[str] = set()
 encode_json = msgspec.json.Encoder().encode
 
@@ -43,12 +45,12 @@ def trace_headers(request: Request) -> dict[str, str]:
 
 def note_ignored_fields(keys: Iterable[str]) -> None:
     """Log each unknown field once. Clients send many that are meant for other servers."""
-    for key in map(shown, keys):
+    for key in (key[:_MAX_FIELD_CHARS] for key in keys):
         if len(_noted_fields) >= _MAX_NOTED_FIELDS:
             return
         if key not in _noted_fields:
             _noted_fields.add(key)
-            logger.warning("Ignoring the unknown request field %s", key)
+            logger.warning("Ignoring the request field %r, which has no effect here", key)
 
 
 def with_body(
@@ -67,6 +69,8 @@ def with_body(
         return body
 
     async def endpoint(request: Request) -> Response:
+        if (coding := request.headers.get("content-encoding", "").lower()) in _COMPRESSIONS:
+            raise RequestError(f"send the request body without {coding} compression", status=415)
         is_heavy = has_large_body(request)
         body = await compute(partial(read, await _read_body(request)), is_heavy=is_heavy)
         return await handler(request, body)

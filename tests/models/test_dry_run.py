@@ -1,4 +1,4 @@
-"""The planner's weights against those that the loader really packs, rank by rank."""
+"""The planner's sizes against those that a loaded runner reports, rank by rank."""
 
 import json
 
@@ -8,12 +8,13 @@ import treadle
 from tests.models.families import CONFIGS
 from tests.models.gguf.test_models import CASES, every_type
 from tests.models.gguf.writer import BLOCK_TYPES, SHAPE, random_tensors, write_gguf
-from tests.models.scoring import load
+from tests.models.scoring import PAGES_EACH, REQUESTS, load
 from tests.models.test_shards import Stage, ThreadCollectives
 from treadle.args.server_args import ServerArgs
 from treadle.modeling import Decoder, MixtureOfExperts, Mlp, PreNormLayer, SelfAttention
 from treadle.models.model_config import fetch_supported_config
 from treadle.planner.footprint import footprints, shards_of
+from treadle.units import PAGE_SIZE
 
 OPTIONS = [
     {"backend": "cpu"},
@@ -21,6 +22,7 @@ OPTIONS = [
     {"backend": "cpu", "quantization": "int4"},
     {"backend": "torch", "dtype": "bfloat16"},
 ]
+POOLS = (*[PAGES_EACH * REQUESTS * PAGE_SIZE] * 2, REQUESTS)  # as `load` makes them
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +41,10 @@ def check(path, layouts=((1, 1), (3, 2)), options=OPTIONS):
                 load(path, shard=shard, collectives=ThreadCollectives(stages, shard), **flags)
                 for shard in shards_of(args)
             )
-            loaded = [runner.describe()["weight_bytes"] for runner in runners]
-            assert [rank.weights for rank in footprints(args, config)] == loaded, (tp_size, flags)
+            described = [runner.describe() for runner in runners]
+            loaded = [(it["weight_bytes"], it["cache_bytes"]) for it in described]
+            planned = [(it.weights, it.cache_bytes(*POOLS)) for it in footprints(args, config)]
+            assert planned == loaded, (tp_size, flags)
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -1,8 +1,10 @@
-"""The request fields of vLLM, llama-server and SGLang that Treadle spells otherwise, or lacks.
+"""The request fields of other servers and APIs, which a route spells otherwise or lacks.
 
 One that would change the reply is translated, or refused unless its value turns it off. One that
 only tunes another, such as `mirostat_tau`, is not declared, and so is logged as unknown.
 """
+
+# ruff: noqa: RUF012 (msgspec copies empty defaults)
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,16 +17,28 @@ from treadle.frontend.fields import Body, field_error
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.sampling_params import (
     MAX_BIAS,
+    Count,
     JsonGrammar,
     RepetitionPenalty,
+    Seed,
     SharedSampling,
+    Stops,
     TokenLimit,
 )
 from treadle.frontend.shapes import Deferred, Refused, Unsupported, refused_unless
 
-# Other servers' names for fields of `SamplingParams`. An API's own name wins.
+# Names for fields of `SamplingParams`. An API's own name wins, and then the first of these.
 _OTHER_SPELLINGS = {
+    "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
+    "max_tokens": "max_new_tokens",
+    "max_new_tokens": "max_new_tokens",
     "n_predict": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "min_new_tokens": "min_new_tokens",
+    "stop": "stop",
+    "stop_sequences": "stop",
+    "sampling_seed": "seed",
     "repeat_penalty": "repetition_penalty",
     "include_stop_str_in_output": "no_stop_trim",
     "stream_interval": "stream_interval",
@@ -58,6 +72,12 @@ _FIXED_ORDER = Refused("is not supported: their order is fixed", _is_usual_order
 _UseGuidance = Annotated[Any, Refused("is not supported: set x-guidance in the schema")]
 
 
+def format_is(field: str) -> Refused:
+    """For `response_format`, on an API that calls it `field`."""
+    problem = f"is not supported here: use {field}"
+    return Refused(problem, lambda value: value in ({}, {"type": "text"}))
+
+
 class StructuredOutputs(Body):
     json: Deferred[JsonGrammar | None] = None
     json_object: bool = False
@@ -71,7 +91,16 @@ class StructuredOutputs(Body):
 
 
 class ExtraFields(SharedSampling):
+    max_completion_tokens: TokenLimit | None = None
+    max_output_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    max_new_tokens: TokenLimit | None = None
     n_predict: TokenLimit | None = None
+    min_tokens: Count = 0
+    min_new_tokens: Count = 0
+    stop: Stops = []
+    stop_sequences: Stops = []
+    sampling_seed: Seed | None = None
     repeat_penalty: RepetitionPenalty = 1.0
     repeat_last_n: Annotated[int, Meta(ge=-1)] = -1
     include_stop_str_in_output: bool = False
@@ -84,6 +113,11 @@ class ExtraFields(SharedSampling):
     guided_grammar: _MaybeGrammar = ""
     structural_tag: Deferred[JsonGrammar | None] = None
     grammar: _MaybeGrammar = ""
+    lark: _MaybeGrammar = ""
+
+    # Those of Treadle's other APIs. One that has such a field declares it again.
+    grammar_after: Annotated[Any, Refused("is not supported here: use /generate")] = None
+    n: _UnlessOne = None
 
     # vLLM's
     allowed_token_ids: _UnlessEmpty = None
@@ -162,6 +196,7 @@ class ExtraFields(SharedSampling):
         yield "guided_grammar", "ebnf", self.guided_grammar
         yield "structural_tag", "structural_tag", self.structural_tag
         yield "grammar", "ebnf", self.grammar
+        yield "lark", "lark", self.lark
         if given := self.structured_outputs:
             any_object = {"type": "object"} if given.json_object else None
             yield given.path_of("json"), "json_schema", given.json

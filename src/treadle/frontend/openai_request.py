@@ -22,7 +22,7 @@ from treadle.frontend.extra_fields import UseTokenize, set_grammar
 from treadle.frontend.fields import Body
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
 from treadle.frontend.openai_messages import ChatMessage, FunctionName, check_question
-from treadle.frontend.sampling_params import Count, NumReplies, Stops, TokenLimit
+from treadle.frontend.sampling_params import NumReplies
 from treadle.frontend.shapes import Deferred, Refused, Unsupported, refused_unless
 
 
@@ -66,14 +66,10 @@ class CompletionSettings(ApiRequest):
         "stop": "stop",
     }
 
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
-    min_tokens: Count = 0
     n: NumReplies = 1
     n_cmpl: NumReplies = 1  # llama-server's name
     best_of: Annotated[int, Meta(ge=1)] = 1
     request_id: Name = ""  # vLLM's name for `rid`
-    stop: Stops = []
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = field(default_factory=StreamOptions)
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from treadle import limits
+from treadle.frontend.extra_fields import ExtraFields
 from treadle.frontend.fields import Body, field_error, fields_of, read
 from treadle.frontend.generation import Generation, Pack, Sequence, convert
 from treadle.frontend.inputs import (
@@ -61,6 +62,13 @@ class GenerateRequest(Body):
     return_routed_experts: Unsupported = None
     custom_logit_processor: Unsupported = None
     data_parallel_rank: Unsupported = None
+
+    def __post_init__(self) -> None:
+        """Other APIs have settings at the top. Here one would be dropped as an unknown field."""
+        settings = fields_of(ExtraFields).shapes | fields_of(SamplingParams).shapes
+        for key, shape in settings.items():
+            if not shape.refusal and self.raw.get(key) is not None:
+                raise self.field_error(key, "is not read here: settings go in sampling_params")
 
 
 class GenerateCall:

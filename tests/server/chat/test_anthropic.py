@@ -89,6 +89,8 @@ def test_a_tool_choice_is_enforced(tiny_server, choice):
 def test_an_output_format_is_enforced(tiny_server):
     config = {"format": {"type": "json_schema", "schema": {"enum": ["yes"]}}}
     assert blocks(plain(tiny_server, output_config=config)) == [("text", '"yes"')]
+    in_beta = {"output_format": config["format"]}
+    assert blocks(plain(tiny_server, extra_body=in_beta)) == [("text", '"yes"')]
 
 
 @both_modes

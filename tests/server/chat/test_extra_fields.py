@@ -7,9 +7,12 @@ import pytest
 
 from tests.server.chat.clients import FULL_REPLY, HELLO, events, say
 from treadle.errors import RequestError
-from treadle.frontend.fields import parse
+from treadle.frontend.fields import fields_of, parse
 from treadle.frontend.openai_completion import CompletionRequest
 from treadle.frontend.openai_request import ChatCompletionRequest
+from treadle.frontend.sampling_params import SamplingParams
+from treadle.server.anthropic.request import MessagesRequest
+from treadle.server.openai.responses_request import ResponsesRequest
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PROMPTS = {
@@ -44,7 +47,8 @@ LACKING_IN_CHAT = [
 
 
 def settings(struct=ChatCompletionRequest, **fields):
-    return parse(struct, {"messages": HELLO, "prompt": "Hi"} | fields).to_input()
+    prompt = {"prompt": "Hi"} if struct is CompletionRequest else {"messages": HELLO}
+    return parse(struct, prompt | fields).to_input()
 
 
 def ask(server, path=CHAT, **fields):
@@ -79,6 +83,7 @@ def test_what_is_lacking_is_refused_unless_it_is_off(struct, rows):
         ({"guided_choice": CHOICES}, ONE_OF),
         *(({"structured_outputs": {"choice": [it]}}, re.escape(it)) for it in CHOICES),
         ({"grammar": GBNF}, "17|23"),
+        ({"lark": 'start: "17" | "23"'}, "17|23"),
         ({"guided_grammar": 'start: "17" | "23"'}, "17|23"),
         ({"structured_outputs": {"grammar": GBNF}}, "17|23"),
         ({"structured_outputs": {"json_object": True}, "max_tokens": 1}, r'\{["}]?'),
@@ -132,6 +137,35 @@ def test_other_spellings_mean_the_same():
     )
     assert theirs.sampling_params == ours.sampling_params
     assert settings(n_predict=5, max_tokens=9, repeat_last_n=64) == settings(max_tokens=9)
+
+
+@pytest.mark.parametrize(
+    "struct", [CompletionRequest, ChatCompletionRequest, ResponsesRequest, MessagesRequest]
+)
+def test_no_api_drops_a_setting_of_another(struct):
+    limits = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
+    for names, value, key in (
+        (limits, 3, "max_new_tokens"),
+        (("min_tokens", "min_new_tokens"), 2, "min_new_tokens"),
+        (("stop", "stop_sequences"), ["a"], "stop"),
+        (("seed", "sampling_seed"), 7, "seed"),
+    ):
+        for name in names:
+            assert settings(struct, **{name: value}).sampling_params == {key: value}, name
+    undeclared = fields_of(SamplingParams).shapes.keys() - fields_of(struct).shapes.keys()
+    assert undeclared == {"spaces_between_special_tokens"}  # which changes nothing
+
+
+@pytest.mark.parametrize(
+    ("struct", "instead"),
+    [(ResponsesRequest, "text.format"), (MessagesRequest, "output_config.format")],
+)
+def test_agents_apis_refuse_what_only_chat_can_do(struct, instead):
+    assert settings(struct, n=1, response_format={"type": "text"}).sampling_params == {}
+    with pytest.raises(RequestError, match=f"^response_format .* use {instead}$"):
+        settings(struct, response_format={"type": "json_object"})
+    with pytest.raises(RequestError, match=r"^n is not supported"):
+        settings(struct, n=2)
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])

@@ -1,5 +1,6 @@
 """Whatever a client sends, it gets a clear refusal and nobody else notices."""
 
+import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +28,7 @@ BAD_FIELDS = [
     *[("top_logprobs_num", 10**6), ("token_ids_logprob", [VOCAB]), ("logprob_start_len", 2)],
     *[("sampling_params", "hot"), ("sampling_params", [{}]), ("rid", 5), ("priority", 2**63)],
     *[("cache_salt", 5), ("lora_path", "a"), ("image_data", "a"), ("return_hidden_states", True)],
+    *[("temperature", 0), ("max_new_tokens", 5), ("regex", "a"), ("guided_choice", ["a"])],
 ]
 
 
@@ -68,6 +70,12 @@ def test_a_prompt_that_fills_the_context_can_only_be_scored(tiny_server):
     asked = {"return_logprob": True, "logprob_start_len": 8190}
     result = generate(tiny_server, greedy(0), input_ids=[7] * 8192, **asked)
     assert len(result["meta_info"]["input_token_logprobs"]) == 2
+
+
+def test_a_compressed_body_is_refused_as_such(tiny_server):
+    body, headers = gzip.compress(b'{"text": "a"}'), {"content-encoding": "GZIP"}
+    reply = tiny_server.client.post("/generate", content=body, headers=headers)
+    assert "without gzip compression" in refusal(reply, 415)["message"]
 
 
 def test_huge_prompts_are_refused_without_tokenizing_them(tiny_server):

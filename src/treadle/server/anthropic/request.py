@@ -16,9 +16,9 @@ from treadle.frontend.api_request import (
     check_tools,
     set_schema,
 )
+from treadle.frontend.extra_fields import format_is
 from treadle.frontend.fields import Body, Skipped
 from treadle.frontend.inputs import GenerateInput, Name
-from treadle.frontend.sampling_params import Stops, TokenLimit
 from treadle.frontend.shapes import Refused, Unsupported
 from treadle.server.anthropic import blocks as api
 from treadle.server.anthropic.history import History
@@ -63,14 +63,14 @@ class MessagesRequest(ApiRequest):
     messages: NonEmptyItems[api.Turn | api.SystemTurn]
     system: api.TextBlocks = ""
     rid: Name = ""
-    max_tokens: TokenLimit | None = None
-    stop_sequences: Stops = []
     tools: Items[api.ClientTool | Skipped] = []
     tool_choice: ToolMode | NamedTool = field(default_factory=ToolMode)
     thinking: ThinkingConfig = field(default_factory=ThinkingConfig)
     output_config: OutputConfig = field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # the beta's name for `output_config.format`
     chat_template_kwargs: dict[str, Any] = {}
     metadata: Metadata = field(default_factory=Metadata)
+    response_format: Annotated[Any, format_is("output_config.format")] = None
     compaction: Unsupported = None
     thread: Annotated[Any, Refused("is not supported: send the whole conversation")] = None
 
@@ -78,7 +78,7 @@ class MessagesRequest(ApiRequest):
         request = super().to_input()
         request.rid = self.rid or f"msg_{secrets.token_hex(12)}"
         request.user = self.metadata.user_id or request.user
-        if form := self.output_config.format:
+        if form := self.output_config.format or self.output_format:
             set_schema(request, form.path_of("schema"), form.schema)
         return request
 

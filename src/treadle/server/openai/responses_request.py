@@ -8,10 +8,10 @@ from msgspec import Meta, field
 
 from treadle.chat.conversation import ToolChoice
 from treadle.frontend.api_request import ApiRequest, Items
+from treadle.frontend.extra_fields import format_is
 from treadle.frontend.fields import Body
 from treadle.frontend.inputs import GenerateInput, Name, TopLogprobs
 from treadle.frontend.openai_reply import new_id
-from treadle.frontend.sampling_params import Stops, TokenLimit
 from treadle.frontend.shapes import Refused, Unsupported
 from treadle.server.openai.responses_items import (
     AnyTool,
@@ -40,8 +40,6 @@ class ResponsesRequest(ApiRequest):
     input: str | Items[InputItem] = []  # empty only after `previous_response_id`
     instructions: str = ""
     rid: Name = ""
-    max_output_tokens: TokenLimit | None = None
-    stop: Stops = []
     tools: Items[AnyTool] = []
     tool_choice: ToolChoice | ChosenTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
@@ -55,6 +53,7 @@ class ResponsesRequest(ApiRequest):
     store: bool = True
     previous_response_id: Name = ""
     conversation: Annotated[Any, Refused("is not supported: use previous_response_id")] = None
+    response_format: Annotated[Any, format_is("text.format")] = None
     prompt: Unsupported = None
     background: Unsupported = None
 

@@ -61,7 +61,8 @@ def batch_cases() -> Iterator[Case]:
     yield generate("16,384 prompts without an end", {}, {"text": prompts, "stream": True})
     rows = [[i + 3] * 255 for i in range(limits.MAX_JSON_VALUES // 257)]
     yield generate("2 million prompt tokens", {"max_new_tokens": 1}, {"input_ids": rows}, seconds=8)
-    scored = {"query": SENTENCE, "items": prompts, "label_token_ids": list(range(240))}
+    labels = list(range(limits.MAX_OUTPUT_LOGPROBS // len(prompts)))
+    scored = {"query": SENTENCE, "items": prompts, "label_token_ids": labels}
     yield Case("`/v1/score` of 16,384 items", "/v1/score", scored, seconds=8)
     yield Case("`n` 256, streamed chat", CHAT, {"messages": HI, "n": most, "stream": True})
     small_pool = ("--max-total-tokens", 1024)

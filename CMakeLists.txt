@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(treadle LANGUAGES CXX)
 
 option(TREADLE_KERNEL_TEST "Build the kernel test program instead of the Python module" OFF)
-option(TREADLE_SIMDE "Emulate AVX-512 with SIMDe, for the kernel tests" OFF)
+option(TREADLE_SIMDE "Emulate VNNI, AVX-512 and AMX, for the kernel tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -19,30 +19,35 @@ add_library(runtime STATIC
     csrc/ops/rows.cpp
     csrc/runtime/attention.cpp
     csrc/runtime/cpu.cpp
+    csrc/runtime/instruction_sets.cpp
     csrc/runtime/matrix.cpp
+    csrc/runtime/multiplier.cpp
     csrc/runtime/program.cpp
     csrc/runtime/sampler.cpp
     csrc/runtime/source.cpp
     csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 
-# The one kernel source, compiled over csrc/simd/<name>.h with the flags that follow.
-function(add_kernels name)
+# The one kernel source, compiled over csrc/simd/<header>.h with the flags that follow.
+function(add_kernels name header)
     add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
-    target_compile_definitions(kernels_${name} PRIVATE TREADLE_ISA=${name})
+    target_compile_definitions(kernels_${name} PRIVATE TREADLE_ISA=${name} TREADLE_SIMD=${header})
     target_compile_options(kernels_${name} PRIVATE ${ARGN})
     target_sources(runtime PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable portable)
 if(TREADLE_SIMDE)
     add_compile_definitions(TREADLE_SIMDE)
-    add_kernels(avx512)
+    add_kernels(avxvnni avx2 -DTREADLE_VNNI)
+    add_kernels(avx512 avx512 -DTREADLE_VNNI)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_kernels(avx2 -march=haswell)
-    add_kernels(avx512 -march=cascadelake)
+    add_kernels(avx2 avx2 -march=haswell)
+    add_kernels(avxvnni avx2 -march=haswell -mavxvnni -DTREADLE_VNNI)
+    add_kernels(avx512bw avx512 -march=skylake-avx512)
+    add_kernels(avx512 avx512 -march=cascadelake -DTREADLE_VNNI)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    add_kernels(neon -march=armv8.2-a+dotprod)
+    add_kernels(neon neon -march=armv8.2-a+dotprod -DTREADLE_I8MM)
 endif()
 
 if(TREADLE_KERNEL_TEST)

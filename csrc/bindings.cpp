@@ -105,8 +105,10 @@ nb::list sample_rows(Cpu& cpu, const Buffer& logits, nb::sequence wanted, nb::ca
 }
 
 void init_spec(MatrixSpec* spec, int rows, int columns, Format format,
-               const std::vector<std::string>& source_types, Activation activation, bool gated) {
-    new (spec) MatrixSpec{rows, columns, format, coding_for(source_types), activation, gated};
+               const std::vector<std::string>& source_types, Activation activation, bool gated,
+               bool fine_input) {
+    const Coding coding = coding_for(source_types);
+    new (spec) MatrixSpec{rows, columns, format, coding, activation, gated, fine_input};
 }
 
 void fill_matrix(Matrix& matrix, int first_row, nb::handle data, const std::string& type) {
@@ -150,19 +152,22 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 }
 
 void bind_memory(nb::module_& module) {
-    bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "int8", "int4", "coded"});
+    bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "bf16_dot", "int8", "int4", "coded"});
     bind_enum<Activation>(module, "Activation", {"none", "silu", "gelu_tanh", "sigmoid"});
     nb::class_<Arena>(module, "Arena")
         .def(nb::init<>())
         .def_prop_ro("total_bytes", &Arena::total_bytes);
+    bind_enum<KvFormat>(module, "KvFormat", {"float16", "int16", "int8"});
     nb::class_<KvShape>(module, "KvShape").def(nb::init<int, int>());
-    nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<KvShape>>());
+    nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<KvShape>, KvFormat>());
+    module.def("kv_page_bytes", kv_page_bytes);
     nb::class_<StateShape>(module, "StateShape").def(nb::init<int, int, int, int, int>());
     nb::class_<StateCache>(module, "StateCache")
         .def(nb::init<int, std::vector<StateShape>>())
         .def("copy", &StateCache::copy);
     nb::class_<MatrixSpec>(module, "MatrixSpec")
-        .def("__init__", init_spec)
+        .def("__init__", init_spec, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg() = false)
         .def("packed_bytes", [](const MatrixSpec& spec, const std::string& kernels) {
             return packed_bytes(find_kernels(kernels), spec);
         });
@@ -198,7 +203,7 @@ void bind_program(nb::module_& module) {
         .def("embed", ops::embed)
         .def("embed_positions", ops::embed_positions)
         .def("norm", ops::norm)
-        .def("linear", ops::linear)
+        .def("linear", ops::linear, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0)
         .def("add", ops::add)
         .def("multiply", ops::multiply)
         .def("columns", ops::columns)
@@ -218,11 +223,14 @@ NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a process may exit with its model loaded
     module.def("usable_kernels", [] {
         std::vector<std::string> names;
-        for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+        for (const Kernels* kernels : instruction_sets().usable) names.push_back(kernels->name);
         return names;
     });
+    module.def("kernels_warning", [] { return instruction_sets().warning; });
     nb::class_<Cpu>(module, "Cpu")
-        .def(nb::init<std::string, int>())
+        .def(nb::init<std::string, int, Cpu::Nodes>(), nb::arg(), nb::arg(), nb::arg() = Cpu::Nodes())
+        .def("begin_trace", [](Cpu& cpu, int threads) { cpu.pool.begin_trace(threads); })
+        .def("end_trace", [](Cpu& cpu) { return cpu.pool.end_trace(); })
         .def_prop_ro("kernels", [](const Cpu& cpu) { return std::string(cpu.kernels.name); });
     module.def("checksum", checksum_of);
     bind_memory(module);

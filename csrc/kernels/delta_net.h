@@ -6,7 +6,7 @@
 namespace {
 
 void convolve(const float* const* rows, const float* weights, int taps, int width, float* output) {
-    for_each_vector(width, [&](int at, int lanes) {
+    for_each_vector(width, [&](int at, int lanes) INLINED {
         Floats sum = {};
         for (int tap = 0; tap < taps; tap++) {
             const Floats weight = load_first(weights + size_t(tap) * width + at, lanes);

@@ -9,32 +9,37 @@ namespace treadle {
 constexpr int kPageSize = 16;   // positions per KV page
 constexpr int kBlockPages = 8;  // attention works in blocks that start at multiples of this
 constexpr int kBlockSize = kBlockPages * kPageSize;
-constexpr int kGroupSize = 64;  // values that are rotated together and share a scale
-constexpr int kMaxLanes = 16;   // floats in the widest vector
+constexpr int kMaxLanes = 16;  // floats in the widest vector
 
-constexpr int kStreamingRows = 2;  // a product of up to this many rows
-constexpr int kMaxStreams = 4;     // reads this many panels side by side
-constexpr int kCodedSize = 32;     // values in a group of weights that came already quantized
+constexpr int kBlockColumns = 256;  // a product takes this many columns at a time
+constexpr int kStreamingRows = 2;   // one of up to this many rows
+constexpr int kMaxStreams = 4;      // reads up to this many panels side by side
+constexpr int kOverreadRows = 32;   // a tile may read so far past a product's last row of input
+constexpr int kCodedSize = 32;      // values in a group of weights that came already quantized
 
-// How a matrix is packed. `coded` keeps the codes and scales of an already quantized checkpoint.
-enum class Format { f32, f16, bf16, int8, int4, coded };
+// How a matrix is packed. `bf16_dot` rounds the activations to bf16 too. `coded` keeps the codes
+// and scales of an already quantized checkpoint.
+enum class Format { f32, f16, bf16, bf16_dot, int8, int4, coded };
 
 enum class Activation { none, silu, gelu_tanh, sigmoid };
 
 // A coded weight is `code * scale + offset`.
 struct Coding {
-    int bits;          // 4, 5, 6 or 8
+    int bits;          // 2 to 6, or 8
     bool halves;       // each half of a group has its own scale and offset
     bool has_offsets;  // if not, the middle code stands for zero
+    bool two_levels;   // scales and offsets are small multiples of units that a block shares
 
     bool operator==(Coding other) const {
-        return bits == other.bits && halves == other.halves && has_offsets == other.has_offsets;
+        return bits == other.bits && halves == other.halves && has_offsets == other.has_offsets &&
+               two_levels == other.two_levels;
     }
 };
 
 struct CodedGroup {
     uint8_t codes[kCodedSize];
-    float scales[2], offsets[2];
+    float units[2];          // of the scale and of the offset
+    int8_t multiples[2][2];  // [half][is_offset]
 };
 
 // A matrix in panels, each two vectors of output channels wide with a channel in every lane.
@@ -45,20 +50,13 @@ struct Panels {
     int columns;
     Format format;
     Coding coding;
+    int passes;  // of integer formats: 2 gives the activations 16 bits, as two rows of 8
 };
 
 // What a matrix's format and width come to.
 struct PanelSizes {
     size_t bytes;
-    size_t scratch_bytes;  // that a thread needs to multiply by it
-    int input_groups;      // in a quantized row of its input; 0 if it takes floats
-};
-
-// One group of one row of activations: 64 values of 8 bits, or for coded weights 32 of 16 bits.
-struct QuantizedGroup {
-    int32_t words[16];
-    int32_t sums[2];  // of the values, in the form that the tile needs for the weights' offset
-    float scale;
+    size_t input_bytes;  // of one block of one prepared row
 };
 
 struct Product {
@@ -67,9 +65,8 @@ struct Product {
     Activation activation;
     bool gated;  // a panel holds gates and their values, and yields activation(gate) * value
     int rows;
-    const float* input;  // for float weights
-    size_t input_stride;
-    const QuantizedGroup* quantized;  // for integer weights: [row / tile][group][row % tile]
+    const uint8_t* inputs;  // prepared: [block][row]
+    size_t block_stride;
     float* output;
     size_t output_stride;
 };
@@ -78,15 +75,27 @@ struct Range {
     int first, end;
 };
 
+constexpr int kMaxHeadDim = 4096;
+
+// How keys and values are kept. The integer formats have a scale for each token and head.
+enum class KvFormat { float16, int16, int8 };
+
 // Some query rows against one block of one KV head.
 struct AttentionBlock {
-    int rows;
-    const float* const* queries;
-    const Range* visible;  // per row, within the block and not empty
-    int head_dim;
-    const uint16_t* keys[kBlockPages];       // each [head_dim][kPageSize]
-    const uint16_t* values[kBlockPages];     // each [kPageSize][padded(head_dim)]
-    const uint16_t* next_keys[kBlockPages];  // only prefetched
+    int rows, head_dim;
+    const float* queries;  // from `prepare_query`, `partial_size` apart
+    const Range* visible;  // per row, within the block and not empty; null if all see all
+    const uint8_t* pages[kBlockPages];
+    const uint8_t* next_pages[kBlockPages];  // only prefetched
+};
+
+// What differs with the KV format.
+struct AttentionKernels {
+    void (*store_head)(const float* key, const float* value, int head_dim, int slot, uint8_t* page);
+    void (*prepare_query)(const float* query, int head_dim, float scale, float* prepared);
+    // Merges the block into each row's partial result.
+    void (*attend_block)(const AttentionBlock& block, float* partials);
+    void (*finish)(float* partial, int head_dim, float* output);
 };
 
 // Consecutive tokens of one value head of a gated DeltaNet layer.
@@ -108,13 +117,20 @@ static constexpr int padded_state(int width) {
     return ceil_div(width, 4 * kMaxLanes) * 4 * kMaxLanes;
 }
 
-// A row's attention over some blocks: the weighted values, the top score, the sum of weights.
-static constexpr int partial_size(int head_dim) { return padded(head_dim) + kMaxLanes; }
+// One head's scales, if it has any, then its keys, then its values.
+static constexpr int kv_page_bytes(KvFormat format, int head_dim) {
+    const int scale = format == KvFormat::float16 ? 0 : 2, code = format == KvFormat::int8 ? 1 : 2;
+    return 2 * kPageSize * (scale + code * padded(head_dim));
+}
+
+// A row's attention over some blocks: the weighted values, each lane's sum of weights, and the
+// top score, to which both are relative.
+static constexpr int top_score_at(int head_dim) { return padded(head_dim) + kMaxLanes; }
+static constexpr int partial_size(int head_dim) { return top_score_at(head_dim) + kMaxLanes; }
 
 struct Kernels {
     const char* name;
     int lanes;
-    int quantized_tile_rows;
 
     PanelSizes (*panel_sizes)(const Panels& panels);
     // These two take the float formats only.
@@ -122,8 +138,9 @@ struct Kernels {
     void (*pack_row)(const Panels& panels, int channel, const void* source, Format format);
     void (*pack_coded)(const Panels& panels, int channel, int group, const CodedGroup& source);
     void (*unpack_row)(const Panels& panels, int channel, float* output);
-    void (*quantize_row)(const Panels& panels, const float* input, QuantizedGroup* first_group);
-    void (*multiply)(const Product& product, Range panels, uint8_t* scratch);
+    // Puts a row of activations into the form that the format multiplies.
+    void (*prepare_row)(const Panels& panels, const float* row, uint8_t* input, size_t block_stride);
+    void (*multiply)(const Product& product, Range panels);
 
     // `left * left_scale + right * right_scale`
     void (*blend)(const float* left, float left_scale, const float* right, float right_scale,
@@ -142,11 +159,8 @@ struct Kernels {
                      float* output);
     void (*delta_rule)(const DeltaRun& run);
 
-    void (*store_head)(const float* key, const float* value, int head_dim, int slot, uint16_t* keys,
-                       uint16_t* values);
-    void (*attend_block)(const AttentionBlock& block, float scale, float* partials);
+    AttentionKernels attention[3];  // by KvFormat
     void (*merge_partials)(float* totals, const float* partials, int rows, int head_dim);
-    void (*finish_attention)(const float* total, int head_dim, float* output);
 
     // The first index of the largest value, or -1 if any is NaN.
     int (*argmax)(const float* values, int count);

@@ -58,6 +58,36 @@ INLINE void for_each_vector(int width, Body body) {
     if (offset < width) body(offset, width - offset);
 }
 
+// A sum in `kMaxLanes` lanes, which has one order, and so the same bits, at every vector width.
+struct LaneSums {
+    static constexpr int kVectors = kMaxLanes / kLanes;
+    Floats vectors[kVectors];
+
+    INLINE float total() {
+        UNROLL for (int half = kVectors / 2; half > 0; half /= 2) {
+            UNROLL for (int v = 0; v < half; v++) vectors[v] += vectors[v + half];
+        }
+        return sum_lanes(vectors[0]);
+    }
+};
+
+// Sums over a row. `add(offset, count, sums)` returns `sums` plus the terms of one vector.
+template <class Add>
+INLINE float sum_row(int width, Add add) {
+    LaneSums sums = {};
+    int offset = 0;
+    for (; offset + kMaxLanes <= width; offset += kMaxLanes) {
+        UNROLL for (int v = 0; v < sums.kVectors; v++) {
+            sums.vectors[v] = add(offset + v * kLanes, kLanes, sums.vectors[v]);
+        }
+    }
+    UNROLL for (int v = 0; v < sums.kVectors; v++, offset += kLanes) {
+        if (offset >= width) break;
+        sums.vectors[v] = add(offset, smaller(kLanes, width - offset), sums.vectors[v]);
+    }
+    return sums.total();
+}
+
 INLINE Floats load_first(const float* source, int count, float rest = 0) {
     if (count == kLanes) return load(source);
     Floats x = splat(rest);
@@ -106,6 +136,21 @@ INLINE Floats exponential(Floats x) {
     UNROLL for (float term : kTerms) series = multiply_add(series, rest, splat(term));
     const Floats result = series * Floats((Words(shifted) + 127) << 23);
     return x < -60.f ? Floats{} : result;
+}
+
+// `factor` times 2^x, for x below 128, and 0 for x below -80. A series of degree 6 is as good as
+// fp32 and exact at 0; degree 3 is off by up to 8e-5.
+template <int Degree = 6>
+INLINE Floats power_of_two(Floats x, float factor = 1) {
+    static_assert(Degree == 3 || Degree == 6);
+    constexpr float kShort[7] = {0.99992807f, 0.69326099f, 0.24261112f, 0.05517167f};
+    constexpr float kLong[7] = {1,           0.69314718f,  0.24022651f, 0.05550411f,
+                                9.618129e-3f, 1.333356e-3f, 1.540353e-4f};
+    const auto term = [&](int i) { return splat((Degree == 3 ? kShort[i] : kLong[i]) * factor); };
+    const Floats shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+    Floats series = term(Degree);
+    UNROLL for (int i = Degree - 1; i >= 0; i--) series = multiply_add(series, rest, term(i));
+    return x < -80.f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
 INLINE Floats activate(Floats x, Activation activation) {

@@ -1,182 +1,174 @@
-// Turning groups of 64 floats into small integers.
+// Turning a span of floats into small integers that share a scale.
 //
 // Weights and activations are both rotated by a Hadamard transform first. That leaves their dot
-// product as it was and spreads each outlier over its group, so few bits are wasted on range.
+// product as it was and spreads each outlier over its span, so few bits are wasted on range.
 //
 // On CPUs without a dot product instruction, scales also bound the Euclidean length of each run of
 // 16 values by 181. By Cauchy-Schwarz the dot product of two runs then fits 16 bits
 // (181 * 181 < 32768), so a whole run is summed in 16-bit lanes, exactly and faster.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/tile.h"
 
 namespace {
 
-typedef float Octet __attribute__((vector_size(32)));
-typedef int32_t IntOctet __attribute__((vector_size(32)));
-typedef uint32_t WordOctet __attribute__((vector_size(32)));
-
-constexpr int kOctets = kGroupSize / 8;
-constexpr int kQuads = kGroupSize / 4;
+// The bound on runs costs precision, which a shorter span wins back.
+constexpr int kSpanColumns = kNarrowSums ? 64 : kBlockColumns;
+constexpr int kGroupColumns = 64;     // a row's last span is padded to a multiple of this
+constexpr int kRunLanes = kLanes < 8 ? kLanes : 8;  // a run is these lanes of two vectors
 constexpr float kRunLength = 178.9f;  // rounding 16 values can add 2
 
 // The magnitudes of 4-bit weights, spaced for a bell curve. 16 of the largest keep the bound.
 constexpr int kLevels[8] = {2, 7, 11, 16, 22, 28, 35, 45};
+constexpr float kLevelsPerDeviation = 16.8f;
 
-struct Group {
-    Octet octets[kOctets];
+INLINE int padded_span(int columns) { return ceil_div(columns, kGroupColumns) * kGroupColumns; }
+
+template <int Distance = 1>
+INLINE Floats rotate_lanes(Floats x) {
+    if constexpr (Distance == kLanes) return x;
+    else {
+        Floats signs;
+        UNROLL for (int i = 0; i < kLanes; i++) signs[i] = i & Distance ? -1 : 1;
+        return rotate_lanes<2 * Distance>(multiply_add(x, signs, swap_lanes<Distance>(x)));
+    }
+}
+
+// Each lane gets the sum of its run's.
+template <class Vector>
+INLINE Vector sum_runs(Vector x) {
+    if constexpr (kRunLanes == 8) x += swap_lanes<4>(x);
+    x += swap_lanes<2>(x);
+    return x + swap_lanes<1>(x);
+}
+
+struct Span {
+    Floats values[kSpanColumns / kLanes];
+    int vectors;
 
     // Missing values are zeros.
-    static INLINE Group read(const float* source, int count) {
-        Group group;
-        if (count >= kGroupSize) {
-            UNROLL for (int i = 0; i < kOctets; i++) group.octets[i] = load<Octet>(source + 8 * i);
-            return group;
-        }
-        float whole[kGroupSize] = {};
-        std::memcpy(whole, source, count * sizeof(float));
-        UNROLL for (int i = 0; i < kOctets; i++) group.octets[i] = load<Octet>(whole + 8 * i);
-        return group;
+    INLINE Span(const float* source, int columns) : vectors(padded_span(columns) / kLanes) {
+        const int whole = columns / kLanes;
+        for (int i = 0; i < whole; i++) values[i] = load(source + i * kLanes);
+        for (int i = whole; i < vectors; i++) values[i] = Floats{};
+        if (columns % kLanes) values[whole] = load_first(source + whole * kLanes, columns % kLanes);
     }
 
-    // Doing this twice multiplies by 64.
+    // How many values are rotated together. Rotating twice multiplies by it.
+    INLINE int rotated_size() const { return (vectors & -vectors) * kLanes; }
+
     INLINE void rotate() {
-        UNROLL for (Octet& x : octets) {
-            x = swap_lanes<1>(x) + x * Octet{1, -1, 1, -1, 1, -1, 1, -1};
-            x = swap_lanes<2>(x) + x * Octet{1, 1, -1, -1, 1, 1, -1, -1};
-            x = swap_lanes<4>(x) + x * Octet{1, 1, 1, 1, -1, -1, -1, -1};
-        }
-        UNROLL for (int step = 0; step < 3; step++) {
-            UNROLL for (int i = 0; i < kOctets; i++) {
-                if (i >> step & 1) continue;
-                const Octet low = octets[i], high = octets[i + (1 << step)];
-                octets[i] = low + high;
-                octets[i + (1 << step)] = low - high;
+        for (int i = 0; i < vectors; i++) values[i] = rotate_lanes(values[i]);
+        for (int level = 0; level < __builtin_ctz(vectors); level++) {
+            for (int pair = 0; pair < vectors / 2; pair++) {
+                const int step = 1 << level, i = pair + (pair & -step);
+                const Floats low = values[i], high = values[i + step];
+                values[i] = low + high, values[i + step] = low - high;
             }
         }
     }
 
-    INLINE float longest_run() const {
-        float longest = 0;
-        UNROLL for (int i = 0; i < kOctets; i += 2) {
-            const Octet squares = octets[i] * octets[i] + octets[i + 1] * octets[i + 1];
-            longest = larger(longest, sum_lanes(squares));
-        }
-        return __builtin_sqrtf(longest);
-    }
-
-    // With `pairs`, the sum of two values that are neighbours in a quad counts as a value.
-    INLINE float largest(bool pairs) const {
-        Octet top = {};
-        UNROLL for (int i = 0; i < kOctets; i += 2) {
-            top = larger(top, larger(magnitude(octets[i]), magnitude(octets[i + 1])));
-            if (pairs) top = larger(top, magnitude(octets[i] + octets[i + 1]));
-        }
-        return largest_lane(top);
-    }
-
-    // With the activations' pairs bounded too, two products with unsigned weights never saturate.
     INLINE float scale(bool of_activations) const {
-        if (!kNarrowSums) return largest(false) / 126.9f;
-        return larger(largest(of_activations) / 126.9f, longest_run() / kRunLength);
+        const float scale = largest_magnitude(values, vectors) / 126.9f;
+        if (!kNarrowSums) return scale;
+        Floats squares = {}, pairs = {};
+        for (int i = 0; i < vectors; i += 2) {
+            const Floats a = values[i], b = values[i + 1];
+            squares = larger(squares, sum_runs(a * a + b * b));
+            // With neighbours' sums bounded, two products with unsigned weights never saturate.
+            if (of_activations) pairs = larger(pairs, magnitude(a + b));
+        }
+        const float length = __builtin_sqrtf(largest_lane(squares));
+        return larger(larger(length / kRunLength, largest_lane(pairs) / 126.9f), scale);
     }
-
-    static INLINE Octet magnitude(Octet x) { return Octet(WordOctet(x) & 0x7fffffff); }
 };
 
-// Quad 8h + i holds lane i of octets 4h to 4h + 3. Its low and high pairs are in different runs.
+// Four vectors make a vector of quads, each a lane of all four. Its two pairs are in two runs.
 struct Codes {
-    IntOctet octets[kOctets];
+    Ints values[kSpanColumns / kLanes];
+    int vectors;
 
-    static INLINE Codes round(const Group& group, float scale) {
-        const float inverse = scale > 1e-35f ? 1 / scale : 0;
-        Codes codes;
-        UNROLL for (int i = 0; i < kOctets; i++) {
-            const WordOctet bits = WordOctet(group.octets[i] * inverse + kRounder);
-            codes.octets[i] = IntOctet(bits << 24) >> 24;
-        }
-        return codes;
+    INLINE void round(const Span& span, float scale) {
+        const float inverse = inverse_of(scale);
+        vectors = span.vectors;
+        for (int i = 0; i < vectors; i++) values[i] = round_to_codes(span.values[i], inverse);
     }
 
     INLINE void write_quads(void* quads, int offset = 0) const {
-        UNROLL for (int half = 0; half < 2; half++) {
-            WordOctet packed = {};
-            UNROLL for (int byte = 0; byte < 4; byte++) {
-                packed |= (WordOctet(octets[4 * half + byte] + offset) & 0xff) << (8 * byte);
-            }
-            store(static_cast<uint8_t*>(quads) + half * sizeof packed, packed);
+        for (int i = 0; i < vectors; i += 4) {
+            Words packed = {};
+            UNROLL for (int byte = 0; byte < 4; byte++)
+                packed |= (Words(values[i + byte] + offset) & 0xff) << (8 * byte);
+            store(static_cast<uint8_t*>(quads) + i * kLanes, packed);
         }
     }
 
-    INLINE int run_sum(int run) const { return sum_lanes(octets[2 * run] + octets[2 * run + 1]); }
+    // What each sum starts from, to cancel the weights' offset. Narrow ones start at every run.
+    INLINE void write_starts(int32_t* starts) const {
+        if constexpr (kNarrowSums) {
+            for (int i = 0; i < vectors; i += 4) {
+                const Ints low = -kWeightOffset * sum_runs(values[i] + values[i + 1]),
+                           high = -kWeightOffset * sum_runs(values[i + 2] + values[i + 3]);
+                const Words both = (Words(low) & 0xffff) | Words(high) << 16;
+                UNROLL for (int lane = 0; lane < kLanes; lane += kRunLanes) *starts++ = both[lane];
+            }
+        } else {
+            Ints sums = {};
+            for (int i = 0; i < vectors; i++) sums += values[i];
+            *starts = -kWeightOffset * sum_lanes(sums);
+        }
+    }
 };
 
 // Weight scales are stored as bf16. Rounding up keeps the bounds.
 INLINE float round_up_to_bf16(float x) {
     const uint32_t bits = (load<uint32_t>(&x) + 0xffff) & 0xffff0000;
-    return load<float>(&bits);
+    return x == x ? load<float>(&bits) : x;
 }
 
-INLINE float quantize_int8(const Group& group, Codes& codes) {
-    const float scale = round_up_to_bf16(group.scale(false));
-    codes = Codes::round(group, scale);
+INLINE float quantize_int8(const Span& span, Codes& codes) {
+    const float scale = round_up_to_bf16(span.scale(false));
+    codes.round(span, scale);
     return scale;
 }
 
 // For each magnitude, `entries` at the index of the nearest level.
-INLINE Octet at_nearest_level(Octet magnitude, const int (&entries)[8]) {
-    Octet entry = float(entries[0]) - Octet{};
+INLINE Floats at_nearest_level(Floats magnitudes, const int (&entries)[8]) {
+    Floats entry = splat(float(entries[0]));
     UNROLL for (int i = 1; i < 8; i++) {
-        const IntOctet is_past = magnitude > 0.5f * (kLevels[i - 1] + kLevels[i]);
-        entry += Octet(is_past & IntOctet(float(entries[i] - entries[i - 1]) - Octet{}));
+        entry = magnitudes > 0.5f * (kLevels[i - 1] + kLevels[i]) ? splat(float(entries[i])) : entry;
     }
     return entry;
 }
 
 // A code is the index of a level, plus 8 if it is negative.
-INLINE float quantize_int4(const Group& group, Codes& codes) {
-    const float largest = group.largest(false);
+INLINE float quantize_int4(const Span& span, Codes& codes) {
+    const float largest = largest_magnitude(span.values, span.vectors);
+    Floats energy = {};
+    for (int i = 0; i < span.vectors; i++) energy += span.values[i] * span.values[i];
+    const float deviation = __builtin_sqrtf(sum_lanes(energy) / (span.vectors * kLanes));
+    const float guess = smaller(kLevelsPerDeviation / deviation, 60 / largest);
     float best_fit = -1, best_inverse = 0, best_scale = largest;
-    for (float reach = 37; reach < 56 && largest > 1e-18f; reach += 3) {
-        const float inverse = reach / largest;
-        Octet products = {}, squares = {};
-        UNROLL for (Octet x : group.octets) {
-            const Octet level = at_nearest_level(Group::magnitude(x) * inverse, kLevels);
-            products += level * Group::magnitude(x);
-            squares += level * level;
+    for (int trial = -3; trial <= 3 && largest > 1e-18f; trial++) {
+        const float inverse = guess * (1 + 0.05f * trial);
+        Floats products = {}, squares = {};
+        for (int i = 0; i < span.vectors; i++) {
+            const Floats x = magnitude(span.values[i]);
+            const Floats level = at_nearest_level(x * inverse, kLevels);
+            products += level * x, squares += level * level;
         }
         // The least-squares scale for these levels, and the energy that it accounts for.
         const float product = sum_lanes(products), scale = product / sum_lanes(squares);
-        if (product * scale > best_fit) {
+        if (product * scale > best_fit)
             best_fit = product * scale, best_inverse = inverse, best_scale = scale;
-        }
     }
-    UNROLL for (int i = 0; i < kOctets; i++) {
-        const Octet x = group.octets[i];
-        const Octet index =
-            at_nearest_level(Group::magnitude(x) * best_inverse, {0, 1, 2, 3, 4, 5, 6, 7});
-        codes.octets[i] = __builtin_convertvector(index, IntOctet) | ((x < 0) & 8);
+    codes.vectors = span.vectors;
+    for (int i = 0; i < span.vectors; i++) {
+        const Floats x = span.values[i];
+        const Floats index = at_nearest_level(magnitude(x) * best_inverse, {0, 1, 2, 3, 4, 5, 6, 7});
+        codes.values[i] = __builtin_convertvector(index, Ints) | ((x < 0) & 8);
     }
     return round_up_to_bf16(best_scale * (1 - 0x1p-9f));
-}
-
-void quantize_activations(const float* input, int width, QuantizedGroup* target) {
-    for (int first = 0; first < width; first += kGroupSize, target += kQuantizedTileRows) {
-        Group group = Group::read(input + first, width - first);
-        group.rotate();
-        const float scale = group.scale(true);
-        const Codes codes = Codes::round(group, scale);
-        codes.write_quads(target->words);
-        target->scale = scale / kGroupSize;
-        uint32_t starts[4];
-        UNROLL for (int run = 0; run < 4; run++) starts[run] = -kWeightOffset * codes.run_sum(run);
-        if (kNarrowSums) {
-            target->sums[0] = (starts[0] & 0xffff) | starts[1] << 16;
-            target->sums[1] = (starts[2] & 0xffff) | starts[3] << 16;
-        } else {
-            target->sums[0] = starts[0] + starts[1] + starts[2] + starts[3];
-        }
-    }
 }
 
 }  // namespace

@@ -14,17 +14,6 @@ void prepare_heads(const Kernels& kernels, float* heads, int count, int head_dim
     }
 }
 
-void write_cache(const Kernels& kernels, const AttentionLayer& layer, const Row& row,
-                 const float* keys) {
-    const KvCache::Layer& shape = layer.shape;
-    const int page = layer.pages(row)[row.position / kPageSize];
-    for (int head = 0; head < shape.heads; head++, keys += shape.head_dim) {
-        kernels.store_head(keys, keys + shape.heads * shape.head_dim, shape.head_dim,
-                           row.position % kPageSize, layer.cache.keys(shape, head, page),
-                           layer.cache.values(shape, head, page));
-    }
-}
-
 void check_spec(const AttentionSpec& spec, const KvCache::Layer& shape) {
     check(spec.query_heads >= 1 && spec.query_heads <= 4096 && spec.query_heads % shape.heads == 0,
           "the query heads must be a multiple of the KV heads");
@@ -67,19 +56,21 @@ void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpe
     program.limits.window = std::max(program.limits.window, spec.window);
 
     // The row op's copies of `spec` and the buffers keep alive all that this refers to.
-    const AttentionLayer layer = {*spec.cache, shape,  spec.window, spec.query_heads,
-                                  spec.scale,  *input, *output};
     const Kernels& kernels = program.kernels;
-    program.add_row_op(Scope::tokens, [=, &program, &kernels](int row) {
-        float* heads = input->row(row);
-        const float* turns = angles ? angles->row(row) : nullptr;
-        prepare_heads(kernels, heads, spec.query_heads, head_dim, spec.query_norm, turns, pairs);
+    const AttentionLayer layer = {kernels.attention[int(spec.cache->format)], *spec.cache, shape,
+                                  spec.window, spec.query_heads, spec.scale, *input, *output};
+    program.add_row_op(Scope::tokens, shape.heads, [=, &program, &kernels](int index, int head) {
+        const float* turns = angles ? angles->row(index) : nullptr;
+        const int group = layer.heads_per_kv();
+        float* query = input->row(index) + head * group * head_dim;
+        prepare_heads(kernels, query, group, head_dim, spec.query_norm, turns, pairs);
         if (!spec.writes) return;
-        const int count = layer.shape.heads;
-        prepare_heads(kernels, heads + queries, count, head_dim, spec.key_norm, turns, pairs);
-        prepare_heads(kernels, heads + queries + keys, count, head_dim, spec.value_norm, nullptr,
-                      0);
-        write_cache(kernels, layer, program.rows[row], heads + queries);
+        float *key = input->row(index) + queries + head * head_dim, *value = key + keys;
+        prepare_heads(kernels, key, 1, head_dim, spec.key_norm, turns, pairs);
+        prepare_heads(kernels, value, 1, head_dim, spec.value_norm, nullptr, 0);
+        const Row& row = program.rows[index];
+        uint8_t* page = layer.cache.page(layer.shape, head, layer.pages(row)[row.position / kPageSize]);
+        layer.kernels.store_head(key, value, head_dim, row.position % kPageSize, page);
     });
     program.add_batch_op(Scope::tokens, [layer, output, &program](int) {
         program.attention.run(layer, program.rows);

@@ -13,37 +13,33 @@ namespace {
 struct Choice {
     int expert;
     float weight;
-    int slot;  // the row of the grouped buffers
+    int slot;  // the row among those that are grouped by expert
 };
 
 struct Moe {
     Program& program;
     MoeSpec spec;
     BufferRef input, scores, output;
-    BufferRef grouped, hidden;  // `grouped` holds the experts' inputs, and later their outputs
-    std::vector<Choice> choices = {};
+    BufferRef hidden, results;  // a row for each slot
+    Multiplier::Input gate_up_input, down_input;
+    std::vector<Choice> choices;
     std::vector<Range> slots = {};  // per expert
-    std::vector<int> token_of_slot = {};
     std::vector<Product> products = {};
 
-    void operator()(int rows) {
+    void run_experts(int rows) {
         ThreadPool& pool = program.cpu->pool;
-        choices.resize(rows * spec.top_k);
-        pool.for_each(rows, [&](int row, int) { route(row); });
-        assign_slots();
-        const Matrix &gate_up = *spec.gate_ups[0], &down = *spec.downs[0];
-        for_each_slot([&](int slot) {
-            const float* row = input->row(token_of_slot[slot]);
-            if (gate_up.input_groups()) program.multiplier.quantize(gate_up, row, slot);
-            else std::copy_n(row, input->width, grouped->row(slot));
+        const int top_k = spec.top_k;
+        assign_slots(rows * top_k);
+        pool.for_each(rows, [&](int row, int) {
+            const Choice* own = &choices[row * top_k];
+            gate_up_input.prepare(input->row(row), own->slot);
+            for (int i = 1; i < top_k; i++) gate_up_input.copy(own->slot, own[i].slot);
         });
-        multiply(spec.gate_ups, *grouped, *hidden);
-        if (down.input_groups()) {
-            for_each_slot(
-                [&](int slot) { program.multiplier.quantize(down, hidden->row(slot), slot); });
-        }
-        multiply(spec.downs, *hidden, *grouped);
-        pool.for_each(rows, [&](int row, int) { combine(row); });
+        multiply(spec.gate_ups, gate_up_input, *hidden);
+        pool.for_each(rows, [&](int task, int) {
+            for (int i = task * top_k; i < (task + 1) * top_k; i++) down_input.prepare(hidden->row(i), i);
+        });
+        multiply(spec.downs, down_input, *results);
     }
 
     void route(int row) {
@@ -67,62 +63,51 @@ struct Moe {
         }
     }
 
-    void assign_slots() {
-        const int tile = program.multiplier.tile_rows();
+    void assign_slots(int total) {
         slots.assign(scores->width, {0, 0});
-        for (const Choice& choice : choices) slots[choice.expert].end++;
+        for (int i = 0; i < total; i++) slots[choices[i].expert].end++;
         int next = 0;
         for (Range& range : slots) {
-            const int room = ceil_div(range.end, tile) * tile;
+            const int count = range.end;
             range = {next, next};
-            next += room;
+            next += count;
         }
-        token_of_slot.assign(next, -1);
-        for (size_t i = 0; i < choices.size(); i++) {
-            choices[i].slot = slots[choices[i].expert].end++;
-            token_of_slot[choices[i].slot] = i / spec.top_k;
-        }
+        for (int i = 0; i < total; i++) choices[i].slot = slots[choices[i].expert].end++;
     }
 
-    template <class Body>
-    void for_each_slot(const Body& body) const {
-        const int tile = program.multiplier.tile_rows();
-        program.cpu->pool.for_each(token_of_slot.size() / tile, [&](int task, int) {
-            for (int slot = task * tile; slot < (task + 1) * tile; slot++) {
-                if (token_of_slot[slot] >= 0) body(slot);
-            }
-        });
-    }
-
-    void multiply(const std::vector<MatrixRef>& matrices, const Buffer& from, const Buffer& to) {
+    void multiply(const std::vector<MatrixRef>& matrices, const Multiplier::Input& from,
+                  const Buffer& to) {
         products.clear();
         for (size_t expert = 0; expert < slots.size(); expert++) {
             if (slots[expert].end == slots[expert].first) continue;
-            products.push_back(
-                program.multiplier.product(*matrices[expert], from, slots[expert], to));
+            products.push_back(from.product(*matrices[expert], slots[expert], to.row(0), to.stride));
         }
-        program.multiplier.multiply(products.data(), products.size(), matrices[0]->panel_count());
+        program.multiplier.multiply(from, products.data(), products.size(),
+                                    matrices[0]->panel_count());
     }
 
     void combine(int row) const {
         float* sum = output->row(row);
         std::fill_n(sum, output->width, 0);
         for (int i = row * spec.top_k; i < (row + 1) * spec.top_k; i++) {
-            const float* result = grouped->row(choices[i].slot);
+            const float* result = results->row(choices[i].slot);
             program.kernels.blend(sum, 1, result, choices[i].weight, output->width, sum);
         }
     }
 };
 
-void reserve_alike(Program& program, const std::vector<MatrixRef>& matrices, int slots) {
+Multiplier::Input reserve_alike(Program& program, const std::vector<MatrixRef>& matrices,
+                                int slots) {
     const MatrixSpec& first = matrices[0]->spec();
     for (const MatrixRef& matrix : matrices) {
         const MatrixSpec& own = matrix->spec();
         check(own.rows == first.rows && own.columns == first.columns &&
-                  own.format == first.format && own.gated == first.gated,
+                  own.format == first.format && own.gated == first.gated &&
+                  (own.format != Format::coded || own.coding == first.coding) &&
+                  own.fine_input == first.fine_input && &matrix->cpu() == program.cpu.get(),
               "the experts must have one shape and format");
-        program.multiplier.reserve(*matrix, slots);
     }
+    return program.multiplier.reserve(*matrices[0], slots);
 }
 
 }  // namespace
@@ -141,13 +126,14 @@ void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSp
         program.check_buffer(buffer, gate_up.spec().columns);
     program.check_buffer(scores, experts);
 
-    const int slots = program.max_rows * spec.top_k + experts * program.multiplier.tile_rows();
-    reserve_alike(program, spec.gate_ups, slots);
-    reserve_alike(program, spec.downs, slots);
-    const BufferRef grouped = program.scratch(0, slots, input->width);
-    const BufferRef hidden = program.scratch(1, slots, gate_up.outputs());
-    program.add_batch_op(scope,
-                         Moe{program, std::move(spec), input, scores, output, grouped, hidden});
+    const int slots = program.max_rows * spec.top_k;
+    const auto layer = std::make_shared<Moe>(
+        Moe{program, spec, input, scores, output, program.scratch(0, slots, gate_up.outputs()),
+            program.scratch(1, slots, input->width), reserve_alike(program, spec.gate_ups, slots),
+            reserve_alike(program, spec.downs, slots), std::vector<Choice>(slots)});
+    program.add_row_op(scope, [layer](int row) { layer->route(row); });
+    program.add_batch_op(scope, [layer](int rows) { layer->run_experts(rows); });
+    program.add_row_op(scope, [layer](int row) { layer->combine(row); });
 }
 
 }  // namespace treadle::ops

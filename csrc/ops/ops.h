@@ -54,7 +54,9 @@ struct MoeSpec {
 void embed(Program& program, MatrixRef table, float scale, int first_id, BufferRef output);
 void embed_positions(Program& program, MatrixRef table, BufferRef output);
 void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef output);
-void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output);
+// The product fills the output's columns from `first` on.
+void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output,
+            int first = 0);
 void add(Program& program, Scope scope, BufferRef left, BufferRef right, float scale,
          BufferRef output);
 void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, BufferRef output);

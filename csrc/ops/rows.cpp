@@ -43,20 +43,21 @@ void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef o
     });
 }
 
-void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output) {
+void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output,
+            int first) {
     check(input != output, "a product cannot overwrite its input");
     program.check_buffer(input, matrix->spec().columns);
-    program.check_buffer(output, matrix->outputs());
+    program.check_buffer(output, output->width);
+    check(first >= 0 && first % (2 * kMaxLanes) == 0 && first <= output->width - matrix->outputs(),
+          "the product is outside the output");
     Multiplier& multiplier = program.multiplier;
-    multiplier.reserve(*matrix, program.max_rows);
-    if (matrix->input_groups()) {
-        program.add_row_op(scope, [=, &multiplier](int row) {
-            multiplier.quantize(*matrix, input->row(row), row);
-        });
-    }
+    const Multiplier::Input prepared = multiplier.reserve(*matrix, program.max_rows);
+    program.add_row_op(scope, prepared.parts(),
+                       [=](int row, int part) { prepared.prepare(input->row(row), row, part); });
     program.add_batch_op(scope, [=, &multiplier](int rows) {
-        const Product product = multiplier.product(*matrix, *input, {0, rows}, *output);
-        multiplier.multiply(&product, 1, matrix->panel_count());
+        const Product product =
+            prepared.product(*matrix, {0, rows}, output->row(0) + first, output->stride);
+        multiplier.multiply(prepared, &product, 1, matrix->panel_count());
     });
 }
 
@@ -102,9 +103,10 @@ void take_rows(Program& program, BufferRef input, BufferRef output) {
     program.check_buffer(output, input->width);
     program.limits.taken_row = std::min(program.limits.taken_row, input->rows);
     program.add_batch_op(Scope::taken, [=, &program](int rows) {
-        for (int row = 0; row < rows; row++) {
+        const auto take = [&](int row, int) {
             std::copy_n(input->row(program.taken_rows[row]), input->width, output->row(row));
-        }
+        };
+        program.cpu->pool.for_each(rows, take, "take_rows");
     });
 }
 

@@ -1,11 +1,12 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace treadle {
 namespace {
 
-constexpr int kTeamQueries = 48;
+constexpr int kTileQueries = 48;
 constexpr int kTasksPerThread = 4;
 constexpr size_t kMaxSplitFloats = 4 << 20;
 
@@ -36,17 +37,26 @@ int page_of(const AttentionLayer& layer, const Row& first, const Row& last, int 
         last)[std::clamp(index, layer.first_visible(first) / kPageSize, last.position / kPageSize)];
 }
 
+// Makes partial results that have seen nothing. Merging a block into one copies the block's.
+void clear(const AttentionLayer& layer, int tokens, float* partials) {
+    const int head_dim = layer.shape.head_dim, floats = tokens * layer.floats_per_token();
+    std::fill_n(partials, floats, 0.f);
+    for (int at = top_score_at(head_dim); at < floats; at += partial_size(head_dim)) {
+        partials[at] = std::numeric_limits<float>::lowest();
+    }
+}
+
 }  // namespace
 
 void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
-    const size_t floats_per_head = form_teams(layer, rows);
-    const size_t queries = std::max(kTeamQueries, layer.heads_per_kv());
+    const size_t floats_per_head = form_tiles(layer, rows);
+    const size_t queries = std::max(kTileQueries, layer.heads_per_kv());
     const size_t floats = queries * partial_size(layer.shape.head_dim);
+    workspaces_.resize(cpu_.pool.size());
     for (Workspace& workspace : workspaces_) {
-        if (queries > workspace.queries.size())
-            workspace.queries.resize(queries), workspace.visible.resize(queries);
-        if (floats > workspace.totals.size())
-            workspace.totals.resize(floats), workspace.partials.resize(floats);
+        workspace.prepared = {};
+        workspace.queries.reserve(floats), workspace.totals.reserve(floats);
+        workspace.visible.resize(queries);
     }
     const int threads = cpu_.pool.size(), tasks = tiles_.size() * layer.shape.heads;
     const bool too_few = threads > 1 && tasks < kTasksPerThread * threads;
@@ -58,8 +68,8 @@ void Attention::run(const AttentionLayer& layer, const std::vector<Row>& rows) {
 }
 
 // Returns the room that one head's partial results would take.
-size_t Attention::form_teams(const AttentionLayer& layer, const std::vector<Row>& rows) {
-    const int largest = kTeamQueries / layer.heads_per_kv();
+size_t Attention::form_tiles(const AttentionLayer& layer, const std::vector<Row>& rows) {
+    const int largest = kTileQueries / layer.heads_per_kv();
     tiles_.clear();
     for (int i = 0; i < int(rows.size()); i++) {
         const Range blocks = {layer.first_visible(rows[i]) / kBlockSize,
@@ -91,20 +101,19 @@ void Attention::run_whole(const AttentionLayer& layer) {
     cpu_.pool.for_each(tasks, [&](int index, int thread) {
         Workspace& workspace = workspaces_[thread];
         Task task = task_at(index);
+        clear(layer, task.tile->size, workspace.totals.data());
         for (; task.block < task.tile->blocks.end; task.block++) {
             Task next = {task.tile, task.head, task.block + 1};
             if (next.block == task.tile->blocks.end) next = task_at(std::min(index + 1, tasks - 1));
-            attend(layer, task, next, workspace, workspace.partials.data());
-            merge(layer, task, workspace.partials.data(), workspace.totals.data());
+            attend(layer, task, next, workspace, workspace.totals.data());
         }
         finish(layer, task, workspace.totals.data());
-    });
+    }, "attention");
 }
 
 void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
     const size_t heads = layer.shape.heads;
-    if (split_partials_.size() < floats_per_head * heads)
-        split_partials_.resize(floats_per_head * heads);
+    split_partials_.reserve(floats_per_head * heads);
     if (blocks_done_.size() < tiles_.size() * heads) {
         blocks_done_ = std::vector<std::atomic<int>>(tiles_.size() * heads);
     }
@@ -125,42 +134,66 @@ void Attention::run_split(const AttentionLayer& layer, size_t floats_per_head) {
                    (block - tile.blocks.first) * tile.size * layer.floats_per_token();
         };
         const Task next = tasks_[std::min(index + 1, tasks_.size() - 1)];
+        clear(layer, tile.size, partials_of(task.block));
         attend(layer, task, next, workspace, partials_of(task.block));
 
         // Whoever computes the last block merges them all.
         std::atomic<int>& done = blocks_done_[(&tile - tiles_.data()) * heads + task.head];
         if (++done < tile.blocks.end - tile.blocks.first) return;
         done = 0;
-        for (task.block = tile.blocks.first; task.block < tile.blocks.end; task.block++) {
-            merge(layer, task, partials_of(task.block), workspace.totals.data());
+        float* totals = partials_of(tile.blocks.first);
+        for (int block = tile.blocks.first + 1; block < tile.blocks.end; block++) {
+            cpu_.kernels.merge_partials(totals, partials_of(block),
+                                        tile.size * layer.heads_per_kv(), layer.shape.head_dim);
         }
-        finish(layer, task, workspace.totals.data());
-    });
+        finish(layer, task, totals);
+    }, "attention");
+}
+
+void Attention::prepare(const AttentionLayer& layer, Task task, Workspace& workspace) const {
+    if (workspace.prepared.tile == task.tile && workspace.prepared.head == task.head) return;
+    workspace.prepared = task;
+    const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
+    float* prepared = workspace.queries.data();
+    for (int token = 0; token < task.tile->size; token++) {
+        const float* query =
+            layer.queries.row(task.tile->first + token) + task.head * heads * head_dim;
+        for (int head = 0; head < heads; head++, prepared += partial_size(head_dim)) {
+            layer.kernels.prepare_query(query + head * head_dim, head_dim, layer.scale, prepared);
+        }
+    }
 }
 
 void Attention::attend(const AttentionLayer& layer, Task task, Task next, Workspace& workspace,
                        float* partials) const {
+    prepare(layer, task, workspace);
     const QueryTile& tile = *task.tile;
     const Row* rows = tile.rows;
-    const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
+    const int heads = layer.heads_per_kv();
+    const auto sees_all = [&](const Row& row) {
+        return count_visible(layer, row, task.block) == kBlockSize;
+    };
     for (int first = 0, end; first < tile.size; first = end) {
         end = first + 1;
         if (count_visible(layer, rows[first], task.block) == 0) continue;
-        while (end < tile.size && share_block(layer, rows[end - 1], rows[end], task.block)) end++;
-
         AttentionBlock block;
-        block.rows = (end - first) * heads;
-        block.queries = workspace.queries.data();
-        block.visible = workspace.visible.data();
-        block.head_dim = head_dim;
-        for (int token = first, row = 0; token < end; token++) {
-            const float* query =
-                layer.queries.row(tile.first + token) + task.head * heads * head_dim;
-            for (int head = 0; head < heads; head++, row++) {
-                workspace.queries[row] = query + head * head_dim;
-                workspace.visible[row] = visible_in(layer, rows[token], task.block);
+        block.visible = nullptr;
+        if (rows[first].sequence == rows[tile.size - 1].sequence && sees_all(rows[first]) &&
+            sees_all(rows[tile.size - 1])) {
+            end = tile.size;  // as for most blocks of a long prompt
+        } else {
+            while (end < tile.size && share_block(layer, rows[end - 1], rows[end], task.block))
+                end++;
+            block.visible = workspace.visible.data();
+            for (int token = first; token < end; token++) {
+                std::fill_n(&workspace.visible[(token - first) * heads], heads,
+                            visible_in(layer, rows[token], task.block));
             }
         }
+        block.rows = (end - first) * heads;
+        block.head_dim = layer.shape.head_dim;
+        block.queries = workspace.queries.data() + first * layer.floats_per_token();
+
         // Rows of several requests see the whole block, so the last one's pages will do.
         const Row& last = rows[end - 1];
         const Row& earliest = rows[std::max(first, last.sequence->first_row - tile.first)];
@@ -168,36 +201,21 @@ void Attention::attend(const AttentionLayer& layer, Task task, Task next, Worksp
         const Row& row_ahead = end < tile.size ? rows[end] : next.tile->rows[0];
         for (int i = 0; i < kBlockPages; i++) {
             const int page = page_of(layer, earliest, last, task.block * kBlockPages + i);
-            block.keys[i] = layer.cache.keys(layer.shape, task.head, page);
-            block.values[i] = layer.cache.values(layer.shape, task.head, page);
+            block.pages[i] = layer.cache.page(layer.shape, task.head, page);
             const int page_ahead =
                 page_of(layer, row_ahead, row_ahead, ahead.block * kBlockPages + i);
-            block.next_keys[i] = layer.cache.keys(layer.shape, ahead.head, page_ahead);
+            block.next_pages[i] = layer.cache.page(layer.shape, ahead.head, page_ahead);
         }
-        cpu_.kernels.attend_block(block, layer.scale, partials + first * layer.floats_per_token());
+        layer.kernels.attend_block(block, partials + first * layer.floats_per_token());
     }
 }
 
-void Attention::merge(const AttentionLayer& layer, Task task, const float* partials,
-                      float* totals) const {
-    const int floats = layer.floats_per_token();
-    for (int token = 0; token < task.tile->size; token++, partials += floats, totals += floats) {
-        const Row& row = task.tile->rows[token];
-        if (task.block == layer.first_visible(row) / kBlockSize) {
-            std::copy_n(partials, floats, totals);
-        } else if (count_visible(layer, row, task.block) > 0) {
-            cpu_.kernels.merge_partials(totals, partials, layer.heads_per_kv(),
-                                        layer.shape.head_dim);
-        }
-    }
-}
-
-void Attention::finish(const AttentionLayer& layer, Task task, const float* totals) const {
+void Attention::finish(const AttentionLayer& layer, Task task, float* totals) const {
     const int heads = layer.heads_per_kv(), head_dim = layer.shape.head_dim;
     for (int token = 0; token < task.tile->size; token++) {
         float* output = layer.output.row(task.tile->first + token) + task.head * heads * head_dim;
         for (int head = 0; head < heads; head++, totals += partial_size(head_dim)) {
-            cpu_.kernels.finish_attention(totals, head_dim, output + head * head_dim);
+            layer.kernels.finish(totals, head_dim, output + head * head_dim);
         }
     }
 }

@@ -11,6 +11,7 @@
 namespace treadle {
 
 struct AttentionLayer {
+    const AttentionKernels& kernels;
     const KvCache& cache;
     const KvCache::Layer& shape;
     int window;  // 0 is none
@@ -35,7 +36,7 @@ struct AttentionLayer {
 // result does not depend on how the work was cut.
 class Attention {
 public:
-    explicit Attention(Cpu& cpu) : cpu_(cpu), workspaces_(cpu.pool.size()) {}
+    explicit Attention(Cpu& cpu) : cpu_(cpu) {}
 
     void run(const AttentionLayer& layer, const std::vector<Row>& rows);
 
@@ -52,25 +53,35 @@ private:
         int head, block;
     };
 
-    struct alignas(128) Workspace {
-        std::vector<const float*> queries;
-        std::vector<Range> visible;
-        std::vector<float> totals, partials;
+    struct AlignedFloats {
+        struct alignas(64) Line {
+            float floats[kMaxLanes];
+        };
+        std::vector<Line> lines;
+
+        void reserve(size_t floats) { lines.resize(std::max(lines.size(), floats / kMaxLanes)); }
+        float* data() { return reinterpret_cast<float*>(lines.data()); }
     };
 
-    size_t form_teams(const AttentionLayer& layer, const std::vector<Row>& rows);
+    struct alignas(128) Workspace {
+        Task prepared;  // whose tile and head `queries` holds
+        AlignedFloats queries, totals;
+        std::vector<Range> visible;
+    };
+
+    size_t form_tiles(const AttentionLayer& layer, const std::vector<Row>& rows);
     void run_whole(const AttentionLayer& layer);
     void run_split(const AttentionLayer& layer, size_t floats_per_head);
+    void prepare(const AttentionLayer& layer, Task task, Workspace& workspace) const;
     void attend(const AttentionLayer& layer, Task task, Task next, Workspace& workspace,
                 float* partials) const;
-    void merge(const AttentionLayer& layer, Task task, const float* partials, float* totals) const;
-    void finish(const AttentionLayer& layer, Task task, const float* totals) const;
+    void finish(const AttentionLayer& layer, Task task, float* totals) const;
 
     Cpu& cpu_;
     std::vector<Workspace> workspaces_;
     std::vector<QueryTile> tiles_;
     std::vector<Task> tasks_;
-    std::vector<float> split_partials_;
+    AlignedFloats split_partials_;
     std::vector<std::atomic<int>> blocks_done_;
 };
 

@@ -32,7 +32,7 @@ public:
     Buffer(int rows, int width) : rows(rows), width(width), stride(stride_for(width)) {
         check(rows >= 1 && rows <= 1 << 24 && width >= 1 && width <= 1 << 24,
               "a buffer's shape is out of range");
-        memory_ = map_memory(rows * stride * sizeof(float), false);
+        memory_ = map_memory(rows * stride * sizeof(float), std::nullopt);
     }
 
     float* row(int index) const { return reinterpret_cast<float*>(memory_.get()) + index * stride; }

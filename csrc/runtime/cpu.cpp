@@ -1,47 +1,53 @@
 #include "runtime/cpu.h"
 
+#include <sched.h>
+
 #include <stdexcept>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
+#include "runtime/check.h"
 
 namespace treadle {
 
-namespace tables {
-extern const Kernels portable, avx2, avx512, neon;
-}
-
-std::vector<const Kernels*> usable_kernels() {
-    std::vector<const Kernels*> usable;
-#if defined(TREADLE_SIMDE)
-    usable.push_back(&tables::avx512);
-#elif defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-        usable.push_back(&tables::avx512);
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        usable.push_back(&tables::avx2);
-    }
-#elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&tables::neon);
-#elif defined(__aarch64__) && defined(__APPLE__)
-    usable.push_back(&tables::neon);
-#endif
-    usable.push_back(&tables::portable);
-    return usable;
-}
-
 const Kernels& find_kernels(const std::string& name) {
-    for (const Kernels* kernels : usable_kernels()) {
+    for (const Kernels* kernels : instruction_sets().usable) {
         if (name == kernels->name) return *kernels;
     }
     throw std::invalid_argument("this CPU cannot run the kernels " + name);
 }
 
-Cpu::Cpu(const std::string& kernels_name, int threads)
-    : kernels(find_kernels(kernels_name)), pool(threads) {}
+static void keep_to([[maybe_unused]] const std::vector<int>& cpus) {
+#ifdef __linux__
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (int cpu : cpus) CPU_SET(cpu, &set);
+    sched_setaffinity(0, sizeof set, &set);  // a refusal costs only speed
+#endif
+}
+
+Cpu::Cpu(const std::string& kernels_name, int threads, const Nodes& nodes)
+    : kernels(find_kernels(kernels_name)), pool(threads), node_count(nodes.size()) {
+    if (node_count < 2) return;
+    std::vector<const std::vector<int>*> node_of_each_cpu;
+    for (const auto& node : nodes) node_of_each_cpu.insert(node_of_each_cpu.end(), node.size(), &node);
+    check(!node_of_each_cpu.empty(), "the NUMA nodes have no CPUs");
+    pool.on_each_thread([&](size_t thread) {
+        if (thread > 0) keep_to(*node_of_each_cpu[thread * node_of_each_cpu.size() / threads]);
+    });
+}
+
+Memory Cpu::allocate_weights(Arena& arena, size_t bytes) const {
+    // A huge page lies on one node, so it suits only stretches that span several.
+    return arena.allocate(bytes, node_count < 2 || bytes >= 2 * kHugePage * node_count);
+}
+
+void Cpu::place(uint8_t* memory, size_t bytes) {
+    if (node_count < 2) return;
+    constexpr size_t kSmallPage = 4096;
+    const size_t threads = pool.size();
+    pool.on_each_thread([&](size_t thread) {
+        for (size_t at = bytes * thread / threads; at < bytes * (thread + 1) / threads; at += kSmallPage)
+            memory[at] = 0;
+    });
+}
 
 }  // namespace treadle

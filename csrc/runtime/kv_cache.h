@@ -13,26 +13,26 @@ struct KvShape {
     int heads, head_dim;
 };
 
-// Laid out as [slab][layer][head][keys, values][page in slab]. Neighbouring pages of one head are
+// Laid out as [slab][layer][head][page in slab]. Neighbouring pages of one head are
 // then contiguous, while memory becomes resident one slab at a time as low pages are used.
 class KvCache {
 public:
     struct Layer {
         int heads, head_dim;
-        size_t offset;
-
-        size_t page_size() const { return size_t(padded(head_dim)) * kPageSize; }
+        size_t page_bytes, offset;
     };
 
-    KvCache(int pages, const std::vector<KvShape>& shapes) : pages_(pages) {
+    KvCache(int pages, const std::vector<KvShape>& shapes, KvFormat format)
+        : format(format), pages_(pages) {
         check(pages >= 1 && pages <= 1 << 27, "the number of pages is out of range");
         for (const auto& [heads, head_dim] : shapes) {
-            check(heads >= 1 && heads <= 1024 && head_dim >= 1 && head_dim <= 4096,
+            check(heads >= 1 && heads <= 1024 && head_dim >= 1 && head_dim <= kMaxHeadDim,
                   "a layer's KV shape is out of range");
-            layers_.push_back({heads, head_dim, slab_size_});
-            slab_size_ += layers_.back().page_size() * heads * 2 * kSlabPages;
+            const size_t page_bytes = kv_page_bytes(format, head_dim);
+            layers_.push_back({heads, head_dim, page_bytes, slab_bytes_});
+            slab_bytes_ += page_bytes * heads * kSlabPages;
         }
-        memory_ = map_memory(ceil_div(pages, kSlabPages) * slab_size_ * sizeof(uint16_t));
+        memory_ = map_memory(ceil_div(pages, kSlabPages) * slab_bytes_);
     }
 
     int pages() const { return pages_; }
@@ -42,23 +42,19 @@ public:
         return layers_[index];
     }
 
-    uint16_t* keys(const Layer& layer, int head, int page) const {
-        uint16_t* slab =
-            reinterpret_cast<uint16_t*>(memory_.get()) + page / kSlabPages * slab_size_;
-        return slab + layer.offset +
-               (head * 2 * kSlabPages + page % kSlabPages) * layer.page_size();
+    uint8_t* page(const Layer& layer, int head, int index) const {
+        return memory_.get() + index / kSlabPages * slab_bytes_ + layer.offset +
+               (head * kSlabPages + index % kSlabPages) * layer.page_bytes;
     }
 
-    uint16_t* values(const Layer& layer, int head, int page) const {
-        return keys(layer, head, page) + kSlabPages * layer.page_size();
-    }
+    const KvFormat format;
 
 private:
     static constexpr int kSlabPages = 16;
 
     int pages_;
     std::vector<Layer> layers_;
-    size_t slab_size_ = 0;
+    size_t slab_bytes_ = 0;
     Memory memory_;
 };
 

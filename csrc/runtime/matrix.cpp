@@ -1,5 +1,7 @@
 #include "runtime/matrix.h"
 
+#include <utility>
+
 #include "runtime/check.h"
 
 namespace treadle {
@@ -11,7 +13,8 @@ static Panels empty_panels(const MatrixSpec& spec) {
           "a gated matrix needs an even number of rows and an activation");
     check(spec.format != Format::coded || spec.columns % kCodedSize == 0,
           "a row must hold whole blocks");
-    return {nullptr, 0, spec.columns, spec.format, spec.coding};
+    const bool is_integer = spec.format >= Format::int8;
+    return {nullptr, 0, spec.columns, spec.format, spec.coding, 1 + (is_integer && spec.fine_input)};
 }
 
 size_t packed_bytes(const Kernels& kernels, const MatrixSpec& spec) {
@@ -22,7 +25,7 @@ size_t packed_bytes(const Kernels& kernels, const MatrixSpec& spec) {
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, Arena& arena, const MatrixSpec& spec)
     : cpu_(std::move(cpu)),
       spec_(spec),
-      memory_(arena.allocate(packed_bytes(cpu_->kernels, spec))),
+      memory_(cpu_->allocate_weights(arena, packed_bytes(cpu_->kernels, spec))),
       panels_(empty_panels(spec)),
       sizes_(cpu_->kernels.panel_sizes(panels_)) {
     panels_.data = memory_.get();
@@ -37,9 +40,8 @@ int Matrix::channel_of(int row) const {
 
 void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, const DataType& type) {
     if (spec_.format == Format::coded) {
-        const Coding needed =
-            type.is_float() ? data_type("q8_0").coding : common_coding(spec_.coding, type.coding);
-        check(needed == spec_.coding, "the matrix cannot hold the source's type");
+        check(!type.is_float() && common_coding(spec_.coding, type.coding) == spec_.coding,
+              "the matrix cannot hold the source's type");
     } else if (spec_.format == Format::f16 || spec_.format == Format::bf16) {
         check(type.format == spec_.format, "the source has another float type");
     }
@@ -47,6 +49,7 @@ void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, const DataTy
     check(bytes % stride == 0, "the source must hold whole rows");
     check(first_row >= 0 && first_row + rows <= size_t(spec_.rows),
           "the rows are outside the matrix");
+    place();
     constexpr int kTaskRows = 2 * kMaxLanes;
     cpu_->pool.for_each(ceil_div(rows, kTaskRows), [&](size_t task, int) {
         std::vector<float> scratch;
@@ -56,17 +59,28 @@ void Matrix::fill(int first_row, const uint8_t* data, size_t bytes, const DataTy
     });
 }
 
+void Matrix::copy_packed(const uint8_t* data) {
+    place();
+    constexpr size_t kTask = 256 << 10;
+    const size_t size = packed_size();
+    cpu_->pool.for_each((size + kTask - 1) / kTask, [&](size_t task, int) {
+        const size_t at = task * kTask;
+        std::copy_n(data + at, std::min(kTask, size - at), memory_.get() + at);
+    });
+}
+
+// Not when it is made: a matrix that will use mapped bytes must take no memory.
+void Matrix::place() {
+    if (!std::exchange(is_placed_, true)) cpu_->place(memory_.get(), packed_size());
+}
+
 void Matrix::pack(int row, const uint8_t* data, const DataType& type,
                   std::vector<float>& scratch) {
     const Kernels& kernels = cpu_->kernels;
     const int channel = channel_of(row);
     if (spec_.format == Format::coded) {
-        scratch.resize(spec_.columns);
-        if (type.is_float()) read_floats(kernels, data, type, spec_.columns, scratch.data());
-        for (int group = 0; group < input_groups(); group++) {
-            const CodedGroup values = type.is_float()
-                                          ? encode_group(&scratch[group * kCodedSize])
-                                          : read_group(kernels, data, type, group, panels_.coding);
+        for (int group = 0; group < spec_.columns / kCodedSize; group++) {
+            const CodedGroup values = read_group(kernels, data, type, group, panels_.coding);
             kernels.pack_coded(panels_, channel, group, values);
         }
     } else if (type.is_float() && spec_.format != Format::f32) {

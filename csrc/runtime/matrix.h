@@ -13,9 +13,10 @@ namespace treadle {
 struct MatrixSpec {
     int rows, columns;
     Format format;
-    Coding coding;  // of a coded matrix, which takes floats only if this is Q8_0's
+    Coding coding;  // of a coded matrix
     Activation activation;
     bool gated;  // the first half of the rows are the gates of the second half
+    bool fine_input = false;  // integer formats take activations of 16 bits, at twice the work
 };
 
 // What the panels of such a matrix take.
@@ -33,14 +34,7 @@ public:
     const uint8_t* packed() const { return memory_.get(); }
     size_t packed_size() const { return packed_bytes(cpu_->kernels, spec_); }
     void use_packed(Memory memory) { panels_.data = (memory_ = std::move(memory)).get(); }
-    void copy_packed(const uint8_t* data) {
-        constexpr size_t kTask = 256 << 10;
-        const size_t size = packed_size();
-        cpu_->pool.for_each((size + kTask - 1) / kTask, [&](size_t task, int) {
-            const size_t at = task * kTask;
-            std::copy_n(data + at, std::min(kTask, size - at), memory_.get() + at);
-        });
-    }
+    void copy_packed(const uint8_t* data);
 
     const Cpu& cpu() const { return *cpu_; }
     const MatrixSpec& spec() const { return spec_; }
@@ -48,11 +42,11 @@ public:
     const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
     int outputs() const { return spec_.gated ? spec_.rows / 2 : spec_.rows; }
     int panel_count() const { return ceil_div(spec_.rows, 2 * cpu_->kernels.lanes); }
-    int input_groups() const { return sizes_.input_groups; }
-    size_t scratch_bytes() const { return sizes_.scratch_bytes; }
+    size_t input_bytes() const { return sizes_.input_bytes; }
 
 private:
     int channel_of(int row) const;
+    void place();
     void pack(int row, const uint8_t* data, const DataType& type, std::vector<float>& scratch);
 
     std::shared_ptr<Cpu> cpu_;
@@ -61,6 +55,7 @@ private:
     Panels panels_;
     PanelSizes sizes_;
     std::vector<float> bias_;
+    bool is_placed_ = false;
 };
 
 }  // namespace treadle

@@ -21,7 +21,11 @@ Program::Stage& Program::open_stage(Scope scope) {
 }
 
 void Program::add_row_op(Scope scope, std::function<void(int)> op) {
-    open_stage(scope).row_ops.push_back(std::move(op));
+    add_row_op(scope, 1, [op = std::move(op)](int row, int) { op(row); });
+}
+
+void Program::add_row_op(Scope scope, int parts, std::function<void(int, int)> op) {
+    open_stage(scope).row_ops.push_back({parts, std::move(op)});
 }
 
 void Program::add_batch_op(Scope scope, std::function<void(int)> op) {
@@ -79,15 +83,28 @@ void Program::run(std::vector<Sequence> batch, std::vector<int> taken) {
     }
 }
 
-void Program::run_stage(const Stage& stage, int count) {
-    const int task_rows = multiplier.tile_rows();  // a tile's quantized rows share cache lines
-    if (!stage.row_ops.empty()) {
-        cpu->pool.for_each(ceil_div(count, task_rows), [&](int task, int) {
-            for (int row = task * task_rows; row < std::min(count, (task + 1) * task_rows); row++) {
-                for (const auto& op : stage.row_ops) op(row);
+void Program::run_rows(const RowOp* first, const RowOp* end, int count) {
+    if (first == end) return;
+    const int task_rows = ceil_div(count, 8 * cpu->pool.size());
+    cpu->pool.for_each(ceil_div(count, task_rows), [&](int task, int) {
+        for (int row = task * task_rows; row < std::min(count, (task + 1) * task_rows); row++) {
+            for (const RowOp* op = first; op != end; op++) {
+                for (int part = 0; part < op->parts; part++) op->run(row, part);
             }
-        });
+        }
+    });
+}
+
+void Program::run_stage(const Stage& stage, int count) {
+    const RowOp *first = stage.row_ops.data(), *end = first + stage.row_ops.size();
+    for (const RowOp* op = first; op != end && 2 * count <= cpu->pool.size(); op++) {
+        if (op->parts == 1) continue;
+        run_rows(first, op, count);
+        const auto run_part = [&](int task, int) { op->run(task / op->parts, task % op->parts); };
+        cpu->pool.for_each(count * op->parts, run_part, "row_parts");
+        first = op + 1;
     }
+    run_rows(first, end, count);
     if (stage.batch_op) stage.batch_op(count);
 }
 

@@ -33,6 +33,8 @@ public:
 
     // An op that touches its own row alone. Those in a row share one parallel loop.
     void add_row_op(Scope scope, std::function<void(int row)> op);
+    // One whose row is long enough to share among threads, when there are few rows.
+    void add_row_op(Scope scope, int parts, std::function<void(int row, int part)> op);
     // An op that starts once all earlier ones have finished every row.
     void add_batch_op(Scope scope, std::function<void(int rows)> op);
 
@@ -55,14 +57,20 @@ public:
     std::vector<int> taken_rows;
 
 private:
+    struct RowOp {
+        int parts;
+        std::function<void(int row, int part)> run;
+    };
+
     struct Stage {
         Scope scope;
-        std::vector<std::function<void(int)>> row_ops;
+        std::vector<RowOp> row_ops;
         std::function<void(int)> batch_op;
     };
 
     Stage& open_stage(Scope scope);
     void check_sequence(const Sequence& sequence) const;
+    void run_rows(const RowOp* first, const RowOp* end, int count);
     void run_stage(const Stage& stage, int count);
 
     std::vector<Stage> stages_;

@@ -13,7 +13,7 @@ struct BlockReader {
     const uint8_t* block;
     int part;
     Coding coding;
-    CodedGroup group = {};
+    CodedGroup group = {{}, {}, {{1, 1}, {1, 1}}};
 
     float f16_at(int offset) const {
         float value;
@@ -28,14 +28,11 @@ struct BlockReader {
         }
     }
 
-    void set_both(float scale, float offset) {
-        group.scales[0] = group.scales[1] = scale;
-        group.offsets[0] = group.offsets[1] = offset;
-    }
+    void set_units(float scale, float offset = 0) { group.units[0] = scale, group.units[1] = offset; }
 
     // Q4_0 to Q5_1: a scale, perhaps an offset, perhaps a word of fifth bits, then the nibbles.
     void read_small() {
-        set_both(f16_at(0), coding.has_offsets ? f16_at(2) : 0);
+        set_units(f16_at(0), coding.has_offsets ? f16_at(2) : 0);
         const uint8_t* fifth_bits = block + (coding.has_offsets ? 4 : 2);
         const uint8_t* nibbles = fifth_bits + (coding.bits == 5 ? 4 : 0);
         for (int i = 0; i < 16; i++)
@@ -46,26 +43,28 @@ struct BlockReader {
     }
 
     void read_q8_0() {
-        set_both(f16_at(0), 0);
+        set_units(f16_at(0));
         for (int i = 0; i < kCodedSize; i++) group.codes[i] = block[2 + i] ^ 128;
     }
 
     void read_q2_k() {
         add_bits(16 + part / 4 * 32, part % 4 * 2, 2, 0);
+        set_units(f16_at(80), -f16_at(82));
         for (int half = 0; half < 2; half++) {
-            group.scales[half] = f16_at(80) * (block[2 * part + half] & 15);
-            group.offsets[half] = -f16_at(82) * (block[2 * part + half] >> 4);
+            group.multiples[half][0] = block[2 * part + half] & 15;
+            group.multiples[half][1] = block[2 * part + half] >> 4;
         }
     }
 
     void read_q3_k() {
         add_bits(32 + part / 4 * 32, part % 4 * 2, 2, 0);
         add_bits(0, part, 1, 2);
+        set_units(f16_at(108));
         for (int half = 0; half < 2; half++) {
             const int i = 2 * part + half;
             const int low = block[96 + i % 8] >> i / 8 * 4 & 15,
                       high = block[104 + i % 4] >> i / 4 * 2 & 3;
-            group.scales[half] = f16_at(108) * ((high << 4 | low) - 32);
+            group.multiples[half][0] = (high << 4 | low) - 32;
         }
     }
 
@@ -76,7 +75,8 @@ struct BlockReader {
             if (part < 4) return packed[4 * which + part] & 63;
             return (packed[4 + part] >> 4 * which & 15) | packed[4 * which + part - 4] >> 6 << 4;
         };
-        set_both(f16_at(0) * six_bits(0), -f16_at(2) * six_bits(1));
+        set_units(f16_at(0), -f16_at(2));
+        for (auto& half : group.multiples) half[0] = six_bits(0), half[1] = six_bits(1);
         add_bits((coding.bits == 5 ? 48 : 16) + part / 2 * 32, part % 2 * 4, 4, 0);
         if (coding.bits == 5) add_bits(16, part, 1, 4);
     }
@@ -84,9 +84,8 @@ struct BlockReader {
     void read_q6_k() {
         add_bits(part / 4 * 64 + part % 2 * 32, part % 4 / 2 * 4, 4, 0);
         add_bits(128 + part / 4 * 32, part % 4 * 2, 2, 4);
-        for (int half = 0; half < 2; half++) {
-            group.scales[half] = f16_at(208) * int8_t(block[192 + 2 * part + half]);
-        }
+        set_units(f16_at(208));
+        for (int half = 0; half < 2; half++) group.multiples[half][0] = block[192 + 2 * part + half];
     }
 };
 
@@ -99,11 +98,11 @@ static constexpr DataType kDataTypes[] = {
     {"q5_0", 32, 22, Format::coded, {5, false, false}, &BlockReader::read_small},
     {"q5_1", 32, 24, Format::coded, {5, false, true}, &BlockReader::read_small},
     {"q8_0", 32, 34, Format::coded, {8, false, false}, &BlockReader::read_q8_0},
-    {"q2_k", 256, 84, Format::coded, {2, true, true}, &BlockReader::read_q2_k},
-    {"q3_k", 256, 110, Format::coded, {3, true, false}, &BlockReader::read_q3_k},
-    {"q4_k", 256, 144, Format::coded, {4, false, true}, &BlockReader::read_q4_or_q5_k},
-    {"q5_k", 256, 176, Format::coded, {5, false, true}, &BlockReader::read_q4_or_q5_k},
-    {"q6_k", 256, 210, Format::coded, {6, true, false}, &BlockReader::read_q6_k},
+    {"q2_k", 256, 84, Format::coded, {2, true, true, true}, &BlockReader::read_q2_k},
+    {"q3_k", 256, 110, Format::coded, {3, true, false, true}, &BlockReader::read_q3_k},
+    {"q4_k", 256, 144, Format::coded, {4, false, true, true}, &BlockReader::read_q4_or_q5_k},
+    {"q5_k", 256, 176, Format::coded, {5, false, true, true}, &BlockReader::read_q4_or_q5_k},
+    {"q6_k", 256, 210, Format::coded, {6, true, false, true}, &BlockReader::read_q6_k},
 };
 
 const DataType& data_type(std::string_view name) {
@@ -119,12 +118,15 @@ size_t DataType::row_bytes(int columns) const {
 }
 
 Coding common_coding(Coding left, Coding right) {
-    return {std::max(left.bits, right.bits), left.halves || right.halves,
-            left.has_offsets || right.has_offsets};
+    // Below 8 bits, the kernels have halves for the same numbers of bits as GGUF.
+    const int bits = std::max(left.bits, right.bits);
+    const bool halves = left.halves || right.halves;
+    return {halves && (bits == 4 || bits == 5) ? 6 : bits, halves,
+            left.has_offsets || right.has_offsets, left.two_levels && right.two_levels};
 }
 
 Coding coding_for(const std::vector<std::string>& type_names) {
-    Coding coding = {4, false, false};
+    Coding coding = {2, false, false, true};
     for (const std::string& name : type_names)
         coding = common_coding(coding, data_type(name).coding);
     return coding;
@@ -140,22 +142,11 @@ CodedGroup read_group(const Kernels& kernels, const uint8_t* row, const DataType
     if (type.coding.has_offsets) return group;
     const int middle = 1 << (type.coding.bits - 1);
     if (coding.has_offsets) {
-        for (int half = 0; half < 2; half++) group.offsets[half] = -middle * group.scales[half];
+        group.units[1] = -middle * group.units[0];
+        for (auto& half : group.multiples) half[1] = half[0];
     } else {
         for (uint8_t& code : group.codes) code += (1 << (coding.bits - 1)) - middle;
     }
-    return group;
-}
-
-CodedGroup encode_group(const float* values) {
-    int32_t bits[kCodedSize], top_bits = 0;  // as integers, so that a NaN is the largest
-    std::memcpy(bits, values, sizeof bits);
-    for (int32_t each : bits) top_bits = std::max(top_bits, each & 0x7fffffff);
-    float top;
-    std::memcpy(&top, &top_bits, sizeof top);
-    CodedGroup group = {{}, {top / 127, top / 127}, {}};
-    if (!(top > 1e-30f && top < 1e30f)) return group;
-    for (int i = 0; i < kCodedSize; i++) group.codes[i] = int(values[i] * (127 / top) + 128.5f);
     return group;
 }
 
@@ -165,7 +156,8 @@ void read_floats(const Kernels& kernels, const uint8_t* row, const DataType& typ
     for (int index = 0; index < columns / kCodedSize; index++) {
         const CodedGroup group = read_group(kernels, row, type, index, {8, true, true});
         for (int i = 0; i < kCodedSize; i++) {
-            *output++ = group.codes[i] * group.scales[i / 16] + group.offsets[i / 16];
+            const int8_t* multiples = group.multiples[i / 16];
+            *output++ = group.codes[i] * (group.units[0] * multiples[0]) + group.units[1] * multiples[1];
         }
     }
 }

@@ -35,9 +35,6 @@ Coding coding_for(const std::vector<std::string>& type_names);
 CodedGroup read_group(const Kernels& kernels, const uint8_t* row, const DataType& type, int group,
                       Coding coding);
 
-// 32 floats in the coding of Q8_0.
-CodedGroup encode_group(const float* values);
-
 void read_floats(const Kernels& kernels, const uint8_t* row, const DataType& type, int columns,
                  float* output);
 

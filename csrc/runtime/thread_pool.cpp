@@ -1,6 +1,6 @@
 #include "runtime/thread_pool.h"
 
-#include <chrono>
+#include <utility>
 
 #include "runtime/check.h"
 
@@ -25,11 +25,14 @@ bool spin_briefly(const Condition& is_met) {
     return false;
 }
 
+int checked(int threads) {
+    check(threads >= 1 && threads <= 4096, "the number of threads must be from 1 to 4096");
+    return threads;
+}
+
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
-    check(threads >= 1 && threads <= 4096, "the number of threads must be from 1 to 4096");
-    stretches_ = std::vector<Stretch>(threads);
+ThreadPool::ThreadPool(int threads) : size_(checked(threads)), stretches_(threads) {
     try {
         for (int thread = 1; thread < threads; thread++) {
             workers_.emplace_back([this, thread] { serve(thread); });
@@ -54,7 +57,7 @@ void ThreadPool::stop() {
 
 int ThreadPool::Stretch::take(bool from_end) {
     uint64_t seen = bounds.load(std::memory_order_relaxed);
-    while (uint32_t(seen) < seen >> 32) {
+    while (uint32_t(seen) < (seen & ~kNoStealing) >> 32 && !(from_end && seen & kNoStealing)) {
         const uint64_t rest = from_end ? seen - (uint64_t(1) << 32) : seen + 1;
         if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) {
             return from_end ? rest >> 32 : uint32_t(seen);
@@ -63,31 +66,34 @@ int ThreadPool::Stretch::take(bool from_end) {
     return -1;
 }
 
-void ThreadPool::run(int tasks, const void* body, Call call) {
+void ThreadPool::run(int tasks, const void* body, Call call, uint64_t flags) {
     body_ = body, call_ = call;
     unfinished_.store(tasks, std::memory_order_relaxed);
-    for (uint64_t thread = 0, threads = size(); thread < threads; thread++) {
+    for (uint64_t thread = 0, threads = stretches_.size(); thread < threads; thread++) {
         const uint64_t first = tasks * thread / threads, end = tasks * (thread + 1) / threads;
-        stretches_[thread].bounds.store(end << 32 | first, std::memory_order_release);
+        stretches_[thread].bounds.store(flags | end << 32 | first, std::memory_order_release);
     }
-    loop_number_++;
+    const uint64_t number = ++loop_number_;
     if (sleepers_ > 0) {
         std::lock_guard lock(mutex_);
         wake_.notify_all();
     }
-    work(0);
+    work(0, number);
     while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     }
 }
 
-void ThreadPool::work(int thread) {
-    int finished = 0;
-    for (int i = 0; i < size(); i++) {
-        Stretch& stretch = stretches_[(thread + i) % size()];
+void ThreadPool::work(int thread, uint64_t loop_number) {
+    const int threads = stretches_.size();
+    // A thread that searched on into the next loop would leave its own stretch to others.
+    for (int i = 0; i < threads && loop_number_.load(std::memory_order_relaxed) == loop_number; i++) {
+        Stretch& stretch = stretches_[(thread + i) % threads];
+        int finished = 0;
         // Holding a task keeps its loop open, so the body that is read after taking it is valid.
         for (int task; (task = stretch.take(i > 0)) >= 0; finished++) call_(body_, task, thread);
+        // At once, so that the loop does not wait for a search through many empty stretches.
+        if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
     }
-    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void ThreadPool::serve(int thread) {
@@ -102,9 +108,35 @@ void ThreadPool::serve(int thread) {
             wake_.wait(lock, has_news);
             sleepers_--;
         }
-        served = loop_number_;
-        work(thread);
+        work(thread, served = loop_number_);
     }
+}
+
+void ThreadPool::begin_trace(int threads) {
+    size_ = checked(threads), is_tracing_ = true;
+    lap_seconds();
+}
+
+ThreadPool::Trace ThreadPool::end_trace() {
+    trace_.push_back({"", {lap_seconds()}});
+    size_ = stretches_.size(), is_tracing_ = false;
+    return std::exchange(trace_, {});
+}
+
+void ThreadPool::run_traced(int tasks, const void* body, Call call, const char* name) {
+    trace_.push_back({"", {lap_seconds()}});
+    trace_.push_back({name, std::vector<double>(tasks)});
+    lap_seconds();
+    for (int64_t task = 0, owner = 0; task < tasks; task++) {
+        while (tasks * (owner + 1) / size_ <= task) owner++;
+        call(body, task, owner);
+        trace_.back().second[task] = lap_seconds();
+    }
+}
+
+double ThreadPool::lap_seconds() {
+    const auto start = std::exchange(lap_start_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(lap_start_ - start).count();
 }
 
 }  // namespace treadle

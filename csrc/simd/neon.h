@@ -10,7 +10,9 @@ namespace {
 
 constexpr int kRegisters = 32;
 constexpr int kFloatTileRows = 8;
-constexpr int kQuantizedTileRows = 6;
+constexpr int kIntegerTileRows = 8;
+constexpr int kCodedTileRows = 6;
+constexpr int kStreams = 2;
 constexpr int kWeightOffset = 0;
 constexpr bool kNarrowSums = false;
 

@@ -8,7 +8,9 @@ namespace {
 
 constexpr int kRegisters = 16;
 constexpr int kFloatTileRows = 4;
-constexpr int kQuantizedTileRows = 4;
+constexpr int kIntegerTileRows = 4;
+constexpr int kCodedTileRows = 4;
+constexpr int kStreams = 2;         // panels that one row reads side by side
 constexpr int kWeightOffset = 0;    // added to 8-bit weights where they must be unsigned
 constexpr bool kNarrowSums = true;  // a lane of `dot_quads` is two sums of 16 bits, not one of 32
 
@@ -45,6 +47,11 @@ INLINE Ints dot_quads(Ints sums, Ints weights, Ints activations) {
 }
 
 INLINE Ints widen_sums(Ints sums) { return (Ints(Words(sums) << 16) >> 16) + (sums >> 16); }
+
+// With narrow sums only: the same for signed weights of any size, into sums of 32 bits.
+INLINE Ints dot_signed_quads(Ints sums, Ints weights, Ints activations) {
+    return sums + widen_sums(dot_quads(Ints{}, weights, activations));
+}
 
 // Adds the products of each lane's two 16-bit numbers to its sum.
 INLINE Ints dot_pairs(Ints sums, Ints weights, Ints activations) {

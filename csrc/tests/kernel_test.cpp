@@ -39,16 +39,6 @@ static void test_rows(const CpuRef& cpu) {
     expect_close(output.data(), expected, 1e-6, "RoPE");
 }
 
-static void test_cache_stays_finite(const CpuRef& cpu) {
-    const Floats values = {NAN, INFINITY, -1e9f, 1.00048828125f, 3e-7f, -0.333333f};
-    const Floats rounded = {-65504, 65504, -65504, 1, 5 * 0x1p-24f, -0.333251953125f};
-    std::vector<uint16_t> keys(padded(6) * kPageSize), stored(keys.size());
-    cpu->kernels.store_head(values.data(), values.data(), 6, 0, keys.data(), stored.data());
-    Floats widened(6);
-    cpu->kernels.widen(stored.data(), Format::f16, 6, widened.data());
-    expect_same(widened.data(), rounded.data(), 6, "rounding to f16");
-}
-
 static void test_sampler(const CpuRef& cpu) {
     constexpr int kVocabulary = 1501;
     Floats logits = random_floats(2 * kVocabulary);
@@ -73,17 +63,19 @@ static void test_sampler(const CpuRef& cpu) {
 }
 
 int main() {
-    for (const Kernels* kernels : usable_kernels()) {
+    for (const Kernels* kernels : instruction_sets().usable) {
         const auto cpu = std::make_shared<Cpu>(kernels->name, 2);
         const int failures_before = failures;
         comparisons = 0;
-        for (auto test : {test_products, test_extreme_products, test_coded_products,
+        for (auto test : {test_products, test_fine_input, test_many_rows, test_long_rows,
+                          test_extreme_products, test_coded_products,
                           test_activations, test_experts, test_attention, test_delta_net, test_rows,
-                          test_cache_stays_finite, test_sampler}) {
+                          test_extreme_attention, test_sampler}) {
+            generator.seed(1);  // the same data for every instruction set
             test(cpu);
         }
-        std::printf("%s: %d of %d checks failed\n", kernels->name, failures - failures_before,
-                    comparisons);
+        std::printf("%s: %d of %d checks failed; int8 digest %08x\n", kernels->name,
+                    failures - failures_before, comparisons, digest_of_int8_product(cpu));
     }
     return failures > 0;
 }

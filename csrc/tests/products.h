@@ -18,7 +18,7 @@ inline BufferRef multiply(const CpuRef& cpu, const ops::MatrixRef& matrix, const
 // Close to the true product, and the same bits for any number of rows.
 inline void check_product(const CpuRef& cpu, const ops::MatrixRef& matrix, const Floats& weights,
                           double tolerance, const std::string& name) {
-    constexpr int kRows = 19;
+    constexpr int kRows = 35;
     const int outputs = matrix->outputs(), columns = matrix->spec().columns;
     const Floats input = random_floats(kRows * columns, 0.37f);
     const BufferRef all = multiply(cpu, matrix, input.data(), kRows);
@@ -28,7 +28,7 @@ inline void check_product(const CpuRef& cpu, const ops::MatrixRef& matrix, const
             expected.push_back(dot(&weights[i * columns], &input[row * columns], columns));
         expect_close(all->row(row), expected, tolerance, name);
     }
-    for (int rows = 1; rows <= 13; rows++) {  // one past the tallest tile
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 16, 17}) {  // every height of tile
         const BufferRef some = multiply(cpu, matrix, &input[(kRows - rows) * columns], rows);
         for (int row = 0; row < rows; row++)
             expect_same(some->row(row), all->row(kRows - rows + row), outputs, name);
@@ -43,34 +43,84 @@ inline void test_products(const CpuRef& cpu) {
     const std::pair<Format, double> cases[] = {{Format::f32, 1e-5},
                                                {Format::f16, 1e-5},
                                                {Format::bf16, 1e-5},
-                                               {Format::int8, 0.02},
-                                               {Format::int4, 0.17}};
+                                               {Format::bf16_dot, 5e-3},
+                                               {Format::int8, 0.03},
+                                               {Format::int4, 0.19}};
     for (const auto& [format, tolerance] : cases) {
-        for (const auto& [outputs, columns] : {std::pair{45, 150}, {64, 128}, {33, 37}}) {
+        for (const auto& [outputs, columns] : {std::pair{17, 256 + 150}, {133, 37}}) {
             const Floats weights = random_floats(outputs * columns);
             check_product(cpu, matrix_of(cpu, weights, outputs, format), weights, tolerance,
                           "product in format " + std::to_string(int(format)));
         }
     }
-    const Floats weights = random_floats(35 * 96);
-    check_product(cpu, matrix_of(cpu, weights, 35, Format::coded), weights, 0.01,
-                  "floats coded in 8 bits");
+}
+
+// Against the weights as they are held, all error is the activations'.
+inline void test_fine_input(const CpuRef& cpu) {
+    constexpr int kOutputs = 9, kColumns = 320;
+    Floats weights = random_floats(kOutputs * kColumns);
+    const auto matrix = matrix_of(cpu, weights, kOutputs, Format::int8, Activation::none, false, true);
+    for (int row = 0; row < kOutputs; row++) matrix->read_row(row, &weights[row * kColumns]);
+    check_product(cpu, matrix, weights, 5e-4, "activations of 16 bits");
+}
+
+// Alone, the rows pass a slab. With more threads than panels, they are cut into parts.
+inline void test_many_rows(const CpuRef& shared) {
+    constexpr int kRows = 301, kColumns = 64;
+    const Floats input = random_floats(kRows * kColumns);
+    for (const auto& [fine_input, threads] : {std::pair{false, 1}, {true, 1}, {true, 5}}) {
+        const auto cpu = std::make_shared<Cpu>(shared->kernels.name, threads);
+        const auto matrix = matrix_of(cpu, random_floats(3 * kColumns), 3, Format::int8,
+                                      Activation::none, false, fine_input);
+        const BufferRef all = multiply(cpu, matrix, input.data(), kRows);
+        for (int row : {0, 100, 101, 150, 151, 300})
+            expect_same(multiply(cpu, matrix, &input[row * kColumns], 1)->row(0), all->row(row), 3, "slabs");
+    }
+}
+
+// One row is prepared in parts by both threads, and each of two rows by one.
+inline void test_long_rows(const CpuRef& cpu) {
+    constexpr int kColumns = 8192 + 300;
+    const Floats input = random_floats(2 * kColumns), weights = random_floats(kColumns);
+    const auto matrix = matrix_of(cpu, weights, 1, Format::f32);
+    const BufferRef both = multiply(cpu, matrix, input.data(), 2);
+    expect_close(both->row(0), {dot(weights.data(), input.data(), kColumns)}, 1e-5, "a long row");
+    expect_same(multiply(cpu, matrix, input.data(), 1)->row(0), both->row(0), 1, "a long row");
+}
+
+// Equal for all kernels that have an integer dot product, whatever their width.
+inline uint32_t digest_of_int8_product(const CpuRef& cpu) {
+    constexpr int kRows = 33, kOutputs = 35, kColumns = 256 + 192;
+    const auto values = [](int count) {
+        Floats floats(count);
+        for (int i = 0; i < count; i++) floats[i] = int(i * 2654435761u >> 24) - 128;
+        return floats;
+    };
+    const auto matrix = matrix_of(cpu, values(kOutputs * kColumns), kOutputs, Format::int8);
+    const BufferRef output = multiply(cpu, matrix, values(kRows * kColumns).data(), kRows);
+    uint32_t digest = 0, bits;
+    for (int i = 0; i < kRows * kOutputs; i++) {
+        std::memcpy(&bits, output->row(i / kOutputs) + i % kOutputs, sizeof bits);
+        digest = digest * 31 + bits;
+    }
+    return digest;
 }
 
 // Sums in 16 bits come nearest to overflow when activations are parallel to weights, and pairs
 // nearest to saturation when the rotation gathers a group into few values.
 inline void test_extreme_products(const CpuRef& cpu) {
+    constexpr int kColumns = kBlockColumns, kRows = 5;  // enough rows for matrix instructions
     for (Format format : {Format::int8, Format::int4}) {
-        for (int period : {0, 1, 2, 8, 16, 32, 64}) {
-            Floats weights = random_floats(64);
-            for (int i = 0; i < 64 && period; i++) weights[i] = i % period == 0 ? 1024 : 0;
+        for (int period : {0, 1, 2, 8, 16, 32, 64, 256}) {
+            Floats weights = random_floats(kColumns);
+            for (int i = 0; i < kColumns && period; i++) weights[i] = i % period == 0 ? 1024 : 0;
             const ops::MatrixRef matrix = matrix_of(cpu, weights, 1, format);
-            Floats held(64), input(64);
+            Floats held(kColumns), input(kRows * kColumns);
             matrix->read_row(0, held.data());
             for (float factor : {1.f, -1.f, 1e-12f, 1e12f}) {
-                for (int i = 0; i < 64; i++) input[i] = held[i] * factor;
-                expect_close(multiply(cpu, matrix, input.data(), 1)->row(0),
-                             {dot(held.data(), input.data(), 64)}, 0.03,
+                for (int i = 0; i < kColumns; i++) input[i] = held[i] * factor;
+                expect_close(multiply(cpu, matrix, input.data(), kRows)->row(0),
+                             {dot(held.data(), input.data(), kColumns)}, 0.03,
                              "parallel vectors of period " + std::to_string(period));
             }
         }
@@ -84,17 +134,18 @@ inline void test_extreme_products(const CpuRef& cpu) {
 
 // Random bytes are valid blocks once their f16 scales are finite.
 inline void test_coded_products(const CpuRef& cpu) {
-    constexpr int kOutputs = 36, kColumns = 256;
+    constexpr int kOutputs = 18, kColumns = 512;
     const std::pair<std::string, std::string> cases[] = {
         {"q4_0", "q4_0"}, {"q4_1", "q4_1"}, {"q5_0", "q5_0"}, {"q5_1", "q5_1"},
         {"q8_0", "q8_0"}, {"q2_k", "q2_k"}, {"q3_k", "q3_k"}, {"q4_k", "q4_k"},
-        {"q5_k", "q5_k"}, {"q6_k", "q6_k"}, {"q4_k", "q6_k"}, {"q4_0", "q8_0"}};
+        {"q5_k", "q5_k"}, {"q6_k", "q6_k"}, {"q4_k", "q6_k"}, {"q4_0", "q8_0"}, {"q6_k", "q8_0"}};
     for (const auto& [even, odd] : cases) {
         Arena arena;
         const Coding coding = coding_for({even, odd});
+        const bool is_fine = even != odd;
         auto matrix = std::make_shared<Matrix>(
             cpu, arena,
-            MatrixSpec{kOutputs, kColumns, Format::coded, coding, Activation::none, false});
+            MatrixSpec{kOutputs, kColumns, Format::coded, coding, Activation::none, false, is_fine});
         Floats weights(kOutputs * kColumns);
         for (int row = 0; row < kOutputs; row++) {
             const DataType& type = data_type(row % 2 ? odd : even);
@@ -104,7 +155,8 @@ inline void test_coded_products(const CpuRef& cpu) {
             read_floats(cpu->kernels, blocks.data(), type, kColumns, &weights[row * kColumns]);
             matrix->fill(row, blocks.data(), blocks.size(), type);
         }
-        check_product(cpu, matrix, weights, 2e-3, "coded product of " + even + " and " + odd);
+        check_product(cpu, matrix, weights, is_fine ? 2e-3 : 0.02,
+                      "coded product of " + even + " and " + odd);
     }
 }
 

@@ -22,12 +22,20 @@ inline Floats run_in_chunks(Program& program, const Floats& input, const Buffer&
     return results;
 }
 
-inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim, int window) {
+constexpr KvFormat kKvFormats[] = {KvFormat::float16, KvFormat::int16, KvFormat::int8};
+
+// The share of a result by which a format may be off.
+inline double loss_of(KvFormat format) {
+    return format == KvFormat::float16 ? 1e-5 : format == KvFormat::int16 ? 2e-3 : 6e-2;
+}
+
+inline void check_attention(const CpuRef& cpu, KvFormat format, int heads, int kv_heads, int dim,
+                            int window) {
     constexpr int kTokens = 275, kPages = 24;
     const int width = (heads + 2 * kv_heads) * dim;
     const Floats input = random_floats(kTokens * width);
     const float scale = 1 / std::sqrt(dim);
-    auto cache = std::make_shared<KvCache>(kPages, std::vector{KvShape{kv_heads, dim}});
+    auto cache = std::make_shared<KvCache>(kPages, std::vector{KvShape{kv_heads, dim}}, format);
     auto in = std::make_shared<Buffer>(kTokens, width),
          out = std::make_shared<Buffer>(kTokens, heads * dim);
     Program program(cpu, kTokens);
@@ -55,10 +63,19 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
                 total += weight;
             }
             for (double& value : expected) value /= total;
-            expect_close(&whole[(token * heads + head) * dim], expected, 1e-4, "attention");
+            expect_close(&whole[(token * heads + head) * dim], expected, loss_of(format),
+                         "attention");
         }
     }
     for (int chunk : {1, 37}) {
+        // What an earlier request left in the pages must not count, however large it is.
+        const Floats stale = random_floats(2 * dim, chunk == 1 ? 1e30f : 1e-30f);
+        for (int slot = 0; slot < kv_heads * kPages * kPageSize; slot++) {
+            uint8_t* page =
+                cache->page(cache->layer(0), slot / kPageSize / kPages, slot / kPageSize % kPages);
+            cpu->kernels.attention[int(format)].store_head(&stale[0], &stale[dim], dim,
+                                                           slot % kPageSize, page);
+        }
         const Floats chunked = run_in_chunks(program, input, *in, *out, chunk, sequence_at);
         expect_same(chunked.data(), whole.data(), whole.size(), "attention in chunks");
     }
@@ -76,10 +93,58 @@ inline void check_attention(const CpuRef& cpu, int heads, int kv_heads, int dim,
 }
 
 inline void test_attention(const CpuRef& cpu) {
-    check_attention(cpu, 3, 1, 64, 0);
-    check_attention(cpu, 2, 2, 22, 0);
-    check_attention(cpu, 4, 2, 16, 40);
-    check_attention(cpu, 7, 1, 8, 150);
+    for (KvFormat format : kKvFormats) {
+        check_attention(cpu, format, 2, 1, 80, 0);
+        check_attention(cpu, format, 2, 2, 22, 40);
+        check_attention(cpu, format, 7, 1, 8, 150);
+    }
+}
+
+// The last token's result, in one head. A row of `input` is a query, a key and a value.
+inline Floats attend_to(const CpuRef& cpu, KvFormat format, int dim, const Floats& input) {
+    const int count = input.size() / (3 * dim);
+    auto cache = std::make_shared<KvCache>(kBlockPages, std::vector{KvShape{1, dim}}, format);
+    auto out = std::make_shared<Buffer>(count, dim);
+    Program program(cpu, count);
+    ops::attention(program, buffer_of(input.data(), count, 3 * dim), nullptr,
+                   {cache, 0, 0, true, 1, 1, {}, {}, {}, false}, out);
+    program.run({tokens(count, 0, {0, 1, 2, 3, 4, 5, 6, 7})}, {});
+    return Floats(out->row(count - 1), out->row(count - 1) + dim);
+}
+
+inline void test_extreme_attention(const CpuRef& cpu) {
+    constexpr int kDim = 16;
+    for (KvFormat format : kKvFormats) {
+        const auto check = [&](const Floats& input, const Doubles& expected, const char* what) {
+            expect_close(attend_to(cpu, format, kDim, input).data(), expected, loss_of(format),
+                         what);
+        };
+        // A whole block of the largest weights and codes: with one dimension set, after rotation.
+        for (int set : {1, kDim}) {
+            Floats input(kBlockSize * 3 * kDim);
+            for (size_t i = 0; i < input.size(); i++) input[i] = int(i % kDim) < set ? -3e4f : 0;
+            check(input, Doubles(input.begin(), input.begin() + kDim), "the largest sums");
+        }
+        // The query is the first key and the opposite of the second, so overflow would swap them.
+        Floats pair(2 * 3 * kDim, 9);
+        std::fill_n(&pair[4 * kDim], 2 * kDim, -9);
+        check(pair, Doubles(kDim, 9), "the largest scores");
+        // A sink has a weight, though its value is nothing.
+        Floats sink(2 * 3 * kDim);
+        std::fill_n(&sink[5 * kDim], kDim, 500);
+        check(sink, Doubles(kDim, 250), "a value of zero");
+
+        Floats broken(3 * kDim), finite = {-65504, 65504, -65504};
+        for (int at : {kDim, 2 * kDim}) {
+            broken[at] = NAN, broken[at + 1] = INFINITY, broken[at + 2] = -1e9f;
+        }
+        finite.resize(kDim);
+        check(broken, Doubles(finite.begin(), finite.end()), "the cache stays finite");
+    }
+    const Floats rounded = {1, 5 * 0x1p-24f, -0.333251953125f};
+    const Floats input = {0, 0, 0, 0, 0, 0, 1.00048828125f, 3e-7f, -0.333333f};
+    expect_same(attend_to(cpu, KvFormat::float16, 3, input).data(), rounded.data(), 3,
+                "rounding to f16");
 }
 
 inline void test_delta_net(const CpuRef& cpu) {

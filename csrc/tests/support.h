@@ -65,10 +65,11 @@ inline std::vector<uint16_t> narrow(const Floats& values, Format format) {
 }
 
 inline ops::MatrixRef matrix_of(const CpuRef& cpu, const Floats& values, int rows, Format format,
-                                Activation activation = Activation::none, bool gated = false) {
+                                Activation activation = Activation::none, bool gated = false,
+                                bool fine_input = false) {
     Arena arena;
-    const MatrixSpec spec = {rows, int(values.size()) / rows, format, coding_for({"q8_0"}),
-                             activation, gated};
+    const int columns = values.size() / rows;
+    const MatrixSpec spec = {rows, columns, format, {}, activation, gated, fine_input};
     auto matrix = std::make_shared<Matrix>(cpu, arena, spec);
     const std::vector<uint16_t> narrowed = narrow(values, format);
     if (format == Format::f32) {

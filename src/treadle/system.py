@@ -54,16 +54,21 @@ def default_threads(root: Path = _ROOT) -> int:
     return min(len(cores), cpus if cpus <= _CPUS_WITHOUT_A_SPARE else cpus - 1)
 
 
+def numa_nodes(root: Path = _ROOT) -> list[list[int]]:
+    """The CPUs that we may use, of each NUMA node that has any."""
+    allowed, folder = _allowed_cpus(), root / "sys/devices/system/node"
+    nodes = (
+        sorted({int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & allowed)
+        for node in sorted(folder.glob("node[0-9]*"), key=lambda node: int(node.name[4:]))
+    )
+    return [node for node in nodes if node]
+
+
 def numa_share(index: int, count: int, root: Path = _ROOT) -> set[int]:
     """The CPUs for one of `count` ranks: the NUMA nodes that its even share of all CPUs lies on."""
-    allowed, folder = _allowed_cpus(), root / "sys/devices/system/node"
-    nodes = [
-        {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & allowed
-        for node in sorted(folder.glob("node[0-9]*"), key=lambda node: int(node.name[4:]))
-    ]
-    node_of_each_cpu = [node for node in nodes for _ in node]
+    node_of_each_cpu = [node for node in numa_nodes(root) for _ in node]
     first, last = (len(node_of_each_cpu) * edge // count for edge in (index, index + 1))
-    return set().union(*node_of_each_cpu[first : max(last, first + 1)]) or allowed
+    return set().union(*node_of_each_cpu[first : max(last, first + 1)]) or _allowed_cpus()
 
 
 def is_faster_copied(mapped_bytes: int, root: Path = _ROOT) -> bool:

@@ -64,7 +64,7 @@ def test_an_empty_file_sets_nothing(load):
     ("content", "message"),
     [
         ("port: 1\nprot: 2", "line 2: --prot is not a flag; did you mean --port?"),
-        ("kv-cache-dtype: fp8", "line 1: --kv-cache-dtype is not supported"),
+        ("page-size: 32", "line 1: --page-size is not supported"),
         ("tp: 1\ntp_size: 2", "line 2: --tp-size is set twice"),
         ("\nthreads: 0", "line 2: --threads must be above 0"),
         ("port: [1]", "--port must be an integer"),

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.gpu import QWEN3
 from treadle.args.server_args import ServerArgs
+from treadle.backends.cpu import _native
 from treadle.cli.main import main
 from treadle.errors import ConfigError
 from treadle.models.model_config import load_model_config
@@ -48,6 +49,7 @@ def plan(model, **flags):
         ([], [], {}, ("cpu", "cpu", "auto")),
         ([], [], {"backend": "torch"}, ("torch", "cpu", "float32")),
         ([A100], [], {}, ("torch", "cuda", "bfloat16")),
+        ([], [], {"dtype": "bfloat16"}, ("cpu", "cpu", "bfloat16")),
         ([A100], [], {"dtype": "float32"}, ("torch", "cuda", "float32")),
         ([A100], [], {"backend": "cpu"}, ("cpu", "cpu", "auto")),
         ([A100], [], {"device": "cpu"}, ("cpu", "cpu", "auto")),
@@ -74,7 +76,8 @@ def test_the_choice(machine, model, gpus, missing, flags, expected):
         ([A100], [], {"device": "cuda", "backend": "cpu"}, "needs --backend torch"),
         ([A100], [], {"quantization": "int8", "device": "cuda"}, "only with --backend cpu"),
         ([A100], [], {"quantization": "int8", "backend": "torch"}, "only with --backend cpu"),
-        ([], [], {"dtype": "float16"}, "--dtype works only with --backend torch"),
+        ([], [], {"dtype": "float16"}, "--dtype float16 works only with --backend torch"),
+        ([], [], {"dtype": "bfloat16", "quantization": "int8"}, "drop it or --dtype"),
         ([], [], {"disable_overlap_schedule": True}, "works only with --backend torch"),
         ([], [], {"backend": "torch", "mem_fraction_static": 0.5}, "only with --device cuda"),
         ([], [], {"disable_cuda_graph": True}, "only with --device cuda"),
@@ -146,3 +149,15 @@ assert runner.submit([Chunk(request, [1], 0, 1, [0])])()[0].token_ids
 assert not {"torch", "triton", "numpy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, tiny_model], check=True)
+
+
+@pytest.mark.parametrize("kernels", _native.usable_kernels())
+def test_quantized_weights_get_an_integer_cache_where_that_is_faster(model, monkeypatch, kernels):
+    monkeypatch.setenv("TREADLE_CPU_KERNELS", kernels)
+
+    def chosen(**flags):
+        return choose_backend(ServerArgs("m", backend="cpu", **flags), model).kv_cache_dtype
+
+    assert chosen() == chosen(quantization="int8", kv_cache_dtype="float16") == "float16"
+    is_x86 = kernels not in ("portable", "neon", "i8mm")
+    assert chosen(quantization="int4") == ("int16" if is_x86 else "float16")

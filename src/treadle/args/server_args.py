@@ -75,7 +75,7 @@ class ServerArgs:
         None, "where to compute (default: cuda if there is a GPU and the torch extra)"
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _backend(
-        "auto", "PyTorch's type for weights, activations and KV; auto is 16 bits on a GPU, else 32"
+        "auto", "the type of the arithmetic; auto is 16 bits on a GPU, else 32"
     )
     mem_fraction_static: float | None = _backend(
         None,
@@ -107,6 +107,9 @@ class ServerArgs:
     )
     kv_cache_gb: float | None = _capacity(
         None, "the size of all KV pools in GiB (default: half of the spare memory)", metavar="GIB"
+    )
+    kv_cache_dtype: Literal["auto", "float16", "int16", "int8"] = _capacity(
+        "auto", "how the CPU back end keeps keys and values; auto is 16 bits, and int8 takes half"
     )
     max_window_tokens: int | None = _capacity(
         None, "the size of the window layers' own pool in tokens (default: from the KV pool)"

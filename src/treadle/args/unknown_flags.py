@@ -26,7 +26,6 @@ _ADVICE = {
         "speculative-draft-model-path speculative-draft-model speculative-num-steps "
         "speculative-eagle-topk speculative-config"
     ),
-    "the KV cache is 16-bit or of --dtype; --kv-cache-gb sets its size": "kv-cache-dtype",
     "a page always holds 16 tokens; --max-total-tokens sets the pool's size": (
         "page-size block-size block-size-tokens"
     ),

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from treadle.backends.cpu.caches import kv_bytes_per_token
 from treadle.backends.cpu.kernels import choose_kernels
-from treadle.backends.cpu.packer import matrix_spec
+from treadle.backends.cpu.packer import matrix_spec, precision_of, segments
 from treadle.backends.execution import Pools
 from treadle.backends.formats import FLOAT_TYPES, FORMATS
 from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix
@@ -21,7 +22,7 @@ class CountingPacker:
 
     def __init__(self, backend: str | None, quantization: str | None, dtype: str) -> None:
         self.total_bytes = 0
-        self._quantization = quantization
+        self._precision = precision_of(quantization, dtype)
         self._kernels = None if backend == "torch" else choose_kernels()
         self._value_bytes = _value_bytes(backend, dtype)
 
@@ -29,7 +30,7 @@ class CountingPacker:
         self.total_bytes += 0 if self._kernels else len(values) * values.itemsize
 
     def matrix(self, stored: StoredMatrix) -> None:
-        self.total_bytes += self._bytes_of(stored)
+        self.total_bytes += sum(map(self._bytes_of, segments(stored, self._precision)))
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> None:
         gate, up, down = experts[0]
@@ -41,7 +42,7 @@ class CountingPacker:
 
     def _bytes_of(self, stored: StoredMatrix) -> int:
         if self._kernels:
-            return matrix_spec(stored, self._quantization).packed_bytes(self._kernels)
+            return matrix_spec(stored, self._precision).packed_bytes(self._kernels)
         values = sum(part.shape[0] * part.shape[1] for part in stored.parts)
         return (values + len(stored.bias or ())) * self._value_bytes
 
@@ -58,10 +59,16 @@ class CacheCosts(NamedTuple):
         return paged * PAGE_SIZE + pools.state_slots * self.per_state
 
 
-def cache_costs(layers: Sequence[LayerCache], backend: str | None, dtype: str) -> CacheCosts:
+def cache_costs(
+    layers: Sequence[LayerCache], backend: str | None, dtype: str, kv_dtype: str = "auto"
+) -> CacheCosts:
+    def per_token(layer: LayerCache) -> int:
+        if backend == "torch":
+            return 2 * layer.kv_heads * layer.head_dim * _value_bytes(backend, dtype)
+        return kv_bytes_per_token(layer, "float16" if kv_dtype == "auto" else kv_dtype)
+
     full, window = (
-        sum(2 * layer.kv_heads * layer.head_dim for layer in layers if layer.kind == kind)
-        * _value_bytes(backend, dtype)
+        sum(per_token(layer) for layer in layers if layer.kind == kind)
         for kind in ("full", "window")
     )
     states = sum(layer.state_bytes for layer in layers)
@@ -69,5 +76,5 @@ def cache_costs(layers: Sequence[LayerCache], backend: str | None, dtype: str) -
 
 
 def _value_bytes(backend: str | None, dtype: str) -> int:
-    """Of PyTorch's weights and KV. The CPU back end's KV is f16."""
+    """Of PyTorch's weights and KV."""
     return FORMATS[FLOAT_TYPES[dtype] if backend == "torch" else "f16"].block_bytes

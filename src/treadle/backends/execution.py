@@ -44,6 +44,7 @@ class Pools:
     pages: int
     window_pages: int = 0
     state_slots: int = 0
+    kv_dtype: str = "float16"  # on the CPU back end
 
 
 class Backend(Protocol):

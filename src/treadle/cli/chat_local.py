@@ -17,7 +17,7 @@ class LocalPartner(Engine):
     def description(self) -> str:
         args = self.server_args
         return (
-            f"{args.model_name}, {args.quantization or 'unquantized'}, "
+            f"{args.model_name}, {args.quantization or 'weights as stored'}, "
             f"{self.scheduler_info['kernels']} kernels, context {args.context_length:,}"
         )
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _SAME_FLAGS = (
     *("nnodes", "tp_size", "pp_size", "dp_size", "quantization", "load_format"),
-    *("backend", "device", "dtype", "disable_cuda_graph"),
+    *("backend", "device", "dtype", "kv_cache_dtype", "disable_cuda_graph"),
 )
 _SECONDS_FOR_HELLO = 3.0
 _SECONDS_BETWEEN_TRIES = 0.2

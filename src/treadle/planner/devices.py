@@ -14,9 +14,11 @@ from typing import NamedTuple
 from treadle import system
 from treadle.args.flags import dashed
 from treadle.args.server_args import Args, ServerArgs
+from treadle.backends.cpu.kernels import has_int16_products
 from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 from treadle.errors import ConfigError, install_hint
 from treadle.models.model_config import ModelConfig
+from treadle.planner.footprint import has_quantized_file
 from treadle.units import GIB
 
 logger = logging.getLogger(__name__)
@@ -33,13 +35,13 @@ count = min(cuda.device_count(), int(sys.argv[1])) if cuda.is_available() else 0
 print(json.dumps([[*cuda.mem_get_info(i), cuda.get_device_capability(i)[0]] for i in range(count)]))
 """
 _NEEDS = {
-    "dtype": ("backend", "torch"),
     "disable_overlap_schedule": ("backend", "torch"),
     "mem_fraction_static": ("device", "cuda"),
     "disable_cuda_graph": ("device", "cuda"),
     "quantization": ("backend", "cpu"),
     "weight_cache_dir": ("backend", "cpu"),
     "weight_cache_gb": ("backend", "cpu"),
+    "kv_cache_dtype": ("backend", "cpu"),
 }
 
 
@@ -50,12 +52,17 @@ class Gpu(NamedTuple):
 
 
 def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = True) -> Args:
-    """Return a copy with `backend`, `device` and `dtype` settled, or raise `ConfigError`."""
+    """Return a copy with `backend`, `device` and the dtypes settled, or raise `ConfigError`."""
     args = copy.copy(server_args)
     find_gpus.cache_clear()  # free memory may have changed since another engine was planned
     if args.backend == "cpu" and args.device == "cuda":
         raise ConfigError("--device cuda needs --backend torch: drop --backend cpu")
-    is_cpu_implied = bool(args.quantization) and not (args.backend or args.device)
+    cpu_only = [
+        f"{dashed(name)} {value}"
+        for name in ("quantization", "kv_cache_dtype")
+        if (value := getattr(args, name)) not in (None, "auto", "float16")
+    ]
+    is_cpu_implied = bool(cpu_only) and not (args.backend or args.device)
     if is_cpu_implied:
         args.backend = "cpu"
     if args.device is None:
@@ -67,18 +74,33 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
                 f"{dashed(name)} works only with --{setting} {value}, and the {setting} is "
                 f"{getattr(args, setting)}: drop {dashed(name)} or use --{setting} {value}"
             )
+    if args.backend == "cpu":
+        _check_cpu_dtype(args, model)
     if runs_here and args.uses_torch and not _is_installed("torch"):
         flags = "--backend torch and --device cuda" if args.backend == "torch" else "--tp and --pp"
         raise ConfigError(f"{flags} need PyTorch: {install_hint('torch')}")
     if args.backend == "torch" and args.dtype == "auto":
         half = "float16" if model.dtype == "float16" else "bfloat16"
         args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
+    if args.backend == "cpu" and args.kv_cache_dtype == "auto":
+        is_rounded = args.quantization or (model.raw.gguf and has_quantized_file(args, model))
+        args.kv_cache_dtype = "int16" if is_rounded and has_int16_products() else "float16"
     if is_cpu_implied and _may_have_gpu():
-        logger.warning(
-            "using the CPU back end, not the GPU, as only it has --quantization %s",
-            args.quantization,
-        )
+        logger.warning("using the CPU back end, not the GPU, as only it has %s", cpu_only[0])
     return args
+
+
+def _check_cpu_dtype(args: ServerArgs, model: ModelConfig) -> None:
+    """There it chooses the arithmetic of weights that are floats."""
+    if args.dtype == "float16":
+        raise ConfigError(
+            "--dtype float16 works only with --backend torch, and the backend is cpu: drop "
+            "--dtype, or use --dtype bfloat16 or --backend torch"
+        )
+    if args.dtype != "auto" and args.quantization:
+        raise ConfigError("--quantization sets the arithmetic too: drop it or --dtype")
+    if args.dtype != "auto" and has_quantized_file(args, model):
+        raise ConfigError("this file is quantized, which sets its arithmetic: drop --dtype")
 
 
 def memory_for_plan(args: ServerArgs, model: ModelConfig) -> int:

@@ -22,7 +22,7 @@ class DryRun:
         self._config, self._dummy = config, DummyCheckpoint(config.dtype)
         self._architecture = architecture_for(config.raw)
         self._gguf: GgufCheckpoint | None = None
-        self.layer_types: dict[str, list[Hashable]] = defaultdict(list)  # by the layer's prefix
+        self.layer_types: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by layer
         if (header := config.raw.gguf) and load_format != "dummy":
             tensors = gguf_format_for(header).tensors(header)
             self._gguf = GgufCheckpoint(tensors, header.files)

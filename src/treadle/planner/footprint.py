@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 
 from treadle.args.server_args import ServerArgs
 from treadle.backends.counting import CountingPacker, cache_costs
+from treadle.backends.formats import FORMATS
 from treadle.models.config import ModelConfig
 from treadle.models.shard import Shard
 from treadle.planner.dry_run import DryRun
@@ -46,7 +47,8 @@ def footprints(args: ServerArgs, model: ModelConfig, together: int = 1) -> list[
         for shard in shards[first : first + together]:
             dry_run.load(shard, packer)
             caches += shard.caches(model)
-        found.append(Footprint(packer.total_bytes, *cache_costs(caches, args.backend, args.dtype)))
+        costs = cache_costs(caches, args.backend, args.dtype, args.kv_cache_dtype)
+        found.append(Footprint(packer.total_bytes, *costs))
     return found
 
 
@@ -67,8 +69,13 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
     return _ENGINE_BYTES + extra + args.uses_torch * ranks * _TORCH_BYTES
 
 
+def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:
+    layers = DryRun(model, args.load_format).layer_types.values()
+    return any(not FORMATS[dtype].is_float for layer in layers for _, dtype in layer)
+
+
 def weight_type(args: ServerArgs, model: ModelConfig) -> str:
-    if args.backend == "torch":
+    if args.backend == "torch" or args.dtype == "bfloat16":
         return args.dtype
     is_gguf = model.raw.gguf and args.load_format != "dummy"
     return args.quantization or ("GGUF" if is_gguf else model.dtype)

@@ -53,6 +53,7 @@ class ModelRunner:
         revision: str | None = None,
         load_format: str = "auto",
         quantization: str | None = None,
+        kv_cache_dtype: str = "float16",
         backend: str = "cpu",
         device: str = "cpu",
         dtype: str = "float32",
@@ -69,14 +70,17 @@ class ModelRunner:
         self._context_length = context_length
         self._shard = shard
         self.samples = shard.is_last_stage and shard.tp_rank == 0
-        pools, layers = Pools(num_pages, num_window_pages, num_state_slots), shard.caches(config)
-        self._cache_bytes = cache_costs(layers, backend, dtype).total(pools)
+        pools = Pools(num_pages, num_window_pages, num_state_slots, kv_cache_dtype)
+        layers = shard.caches(config)
+        self._cache_bytes = cache_costs(layers, backend, dtype, kv_cache_dtype).total(pools)
         self._backend: Backend
         if backend == "cpu":
             from treadle.backends.cpu.backend import CpuBackend
+            from treadle.backends.cpu.packer import precision_of
 
+            precision = precision_of(quantization, dtype)
             self._backend = CpuBackend(
-                layers, pools, threads, quantization, collectives, weight_cache=weight_cache
+                layers, pools, threads, precision, collectives, weight_cache=weight_cache
             )
         else:
             from treadle.backends.torch.backend import TorchBackend
@@ -122,6 +126,7 @@ class ModelRunner:
             revision=args.revision,
             load_format=args.load_format,
             quantization=args.quantization,
+            kv_cache_dtype="float16" if args.kv_cache_dtype == "auto" else args.kv_cache_dtype,
             backend=args.backend or "cpu",
             device=f"cuda:{gpu}" if args.device == "cuda" else "cpu",
             dtype=args.dtype,

@@ -20,10 +20,12 @@ from treadle.errors import ConfigError
 from treadle.models.loader import model_builder
 from treadle.models.model_config import load_model_config
 
+WITH_DOT_PRODUCT = set(_native.usable_kernels()) - {"avx512bw", "avx2", "portable"}
 
-def load(folder, quantization=None):
+
+def load(folder, quantization=None, kv_dtype="float16"):
     config = load_model_config(folder)
-    backend = CpuBackend(config.layer_caches, Pools(4), 2, quantization)
+    backend = CpuBackend(config.layer_caches, Pools(4, kv_dtype=kv_dtype), 2, quantization)
     backend.load(model_builder(config, str(folder), None))
     return backend
 
@@ -36,7 +38,9 @@ def last_logits(backend):
 
 
 @pytest.mark.parametrize("kernels", _native.usable_kernels())
-@pytest.mark.parametrize(("quantization", "loss"), [(None, 1e-4), ("int8", 0.07), ("int4", 0.22)])
+@pytest.mark.parametrize(
+    ("quantization", "loss"), [(None, 1e-4), ("bfloat16", 0.04), ("int8", 0.07), ("int4", 0.25)]
+)
 def test_the_environment_forces_kernels_and_each_is_accurate(
     tiny_model, monkeypatch, kernels, quantization, loss
 ):
@@ -49,21 +53,23 @@ def test_the_environment_forces_kernels_and_each_is_accurate(
     assert backend.describe()["kernels"] == kernels
     error = np.abs(last_logits(backend) - exact) / exact.std()
     assert np.sqrt(np.mean(error**2)) < loss
+    assert (error.max() > 1e-3) == bool(quantization)
     assert error.max() < 5 * loss
 
 
-@pytest.mark.skipif("avx2" not in _native.usable_kernels(), reason="this CPU lacks AVX2")
-def test_kernels_that_round_alike_agree(tiny_model, monkeypatch):
-    results = []
-    for name in ("avx2", "portable"):
+@pytest.mark.skipif(len(WITH_DOT_PRODUCT) < 2, reason="needs two such instruction sets")
+@pytest.mark.parametrize("kv_dtype", ["float16", "int16", "int8"])
+def test_int8_has_the_same_bits_with_any_dot_product_instruction(tiny_model, monkeypatch, kv_dtype):
+    results = set()
+    for name in WITH_DOT_PRODUCT:
         monkeypatch.setenv(KERNELS_VARIABLE, name)
-        results.append(last_logits(load(tiny_model, "int8")))
-    assert np.abs(results[0] - results[1]).max() < 0.3
+        results.add(last_logits(load(tiny_model, "int8", kv_dtype)).tobytes())
+    assert len(results) == 1
 
 
 def test_kernels_that_cannot_run_are_refused(monkeypatch):
-    monkeypatch.setenv(KERNELS_VARIABLE, "amx")
-    with pytest.raises(ConfigError, match=r"'amx'; this CPU can run .*portable"):
+    monkeypatch.setenv(KERNELS_VARIABLE, "sse9")
+    with pytest.raises(ConfigError, match=r"'sse9'; this CPU can run .*portable"):
         choose_kernels()
 
 

@@ -126,9 +126,9 @@ def test_each_slice_view_and_outside_tensor_gets_its_own_bytes(cache, tmp_path, 
 
     def check(stored):
         packer = CachedPacker(cache, CPU, "int8")
-        matrix = packer.matrix(stored)
+        matrix = packer.segment(stored)
         packer.finish()
-        assert matrix.packed() == CpuPacker(CPU, "int8").matrix(stored).packed()
+        assert matrix.packed() == CpuPacker(CPU, "int8").segment(stored).packed()
 
     columns = [take_columns(whole, range(at, at + 64)) for at in (0, 64)]
     for tensor in (whole, transpose(whole), *halves, *columns, Scaled(whole)):

@@ -1,5 +1,6 @@
 """The native kernels read every block type as the gguf package's dequantizer does."""
 
+from array import array
 from itertools import combinations
 
 import gguf
@@ -47,7 +48,7 @@ def apply(kernels, parts, x, quantization=None, **options):
         CpuPacker(cpu, None).matrix(StoredMatrix([inputs])),
         Recorder(cpu, rows, None, None),
     )
-    slots = ops.linear(ops.embed(table), matrix), ops.embed(matrix)
+    slots = ops.linear(ops.embed(table), matrix), ops.embed(matrix[:1])
     ops.program.run([Span(list(range(rows)))], [])
     product, embedded = (
         np.frombuffer(slot.buffer.floats(), np.float32).reshape(-1, slot.buffer.stride)[
@@ -75,11 +76,13 @@ def test_each_type_alone_and_fused_with_every_other(kernels):
     for mix in MIXES:
         parts = [Stored(kind, 21 - 7 * index, index) for index, kind in enumerate(mix)]
         values = np.concatenate([part.values for part in parts])
-        product, rows = apply(kernels, parts, x)
+        product, rows = apply(kernels, parts, x, vocabulary=True)
         # Scales and offsets are rounded to f16, whose half step is 0.0005.
         assert error(rows, values) < 0.0012, mix
         assert error(product, x @ values.T) < 0.0012, mix
         assert error(product, x @ rows.T) < 0.0002, mix
+        coarse, _ = apply(kernels, parts, x)
+        assert error(coarse, product) < 0.04, mix
         if len(mix) == 1 and not mix[0].endswith("K"):
             assert error(rows, values) < 1e-6, mix
 
@@ -87,9 +90,20 @@ def test_each_type_alone_and_fused_with_every_other(kernels):
 @each_kernel
 def test_a_gated_matrix_of_two_types(kernels):
     x, gate, up = activations(), Stored("Q4_K", 19), Stored("Q5_0", 19, 1)
-    product, _ = apply(kernels, [gate, up], x, activation="silu", gated=True)
+    product, _ = apply(kernels, [gate, up], x, activation="silu", gated=True, min_bits=16)
     gates = x @ gate.values.T
     assert error(product, gates / (1 + np.exp(-gates)) * (x @ up.values.T)) < 0.002
+
+
+def test_fused_parts_keep_their_own_types_and_sizes():
+    x, kernels = activations()[:7], choose_kernels()
+    parts = [Stored("Q4_K", 64), Stored("Q4_K", 32, 1), Stored("Q6_K", 32, 2), Stored("F16", 7, 3)]
+    bias = array("f", range(135))
+    apart = np.hstack([apply(kernels, [part], x)[0] for part in parts])
+    assert np.array_equal(apply(kernels, parts, x, bias=bias)[0], apart + np.float32(bias))
+    packer = CountingPacker("cpu", None, "")
+    packer.matrix(StoredMatrix(parts[:3]))
+    assert packer.total_bytes < 1.03 * sum(part._data.nbytes for part in parts[:3])
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.cached_packer import CachedPacker
 from treadle.backends.cpu.caches import Caches
-from treadle.backends.cpu.kernels import choose_kernels
+from treadle.backends.cpu.kernels import choose_kernels, faster_flags, warn_of_slow_kernels
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weight_cache import WeightCache
@@ -16,6 +16,7 @@ from treadle.backends.execution import Draw, Pools, Span
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
 from treadle.messages import TokenizedRequest, TokenLogprob
+from treadle.system import numa_nodes
 
 if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
@@ -38,15 +39,16 @@ class CpuBackend:
         layers: list[LayerCache],
         pools: Pools,
         threads: int,
-        quantization: str | None = None,
+        precision: str | None = None,
         collectives: "Collectives | None" = None,
         weight_cache: WeightCache | None = None,
     ) -> None:
         self._kernels = choose_kernels()
+        warn_of_slow_kernels(self._kernels, precision)
         self._threads = threads
         self.ample_tokens_per_step = 32 * max(threads, 2)
-        self._cpu = _native.Cpu(self._kernels, threads)
-        self._quantization = quantization
+        self._cpu = _native.Cpu(self._kernels, threads, numa_nodes())
+        self._precision = precision
         self._collectives = collectives
         self._weight_cache = weight_cache
         self._caches = Caches(layers, pools)
@@ -56,6 +58,7 @@ class CpuBackend:
             "kernels": self._kernels,
             "threads": self._threads,
             "weight_bytes": self._weight_bytes,
+            "faster_flags": [] if self._is_rounded else faster_flags(self._kernels),
         }
 
     def load(self, build: Callable[[Packer], Model]) -> None:
@@ -64,7 +67,7 @@ class CpuBackend:
             make_packer = partial(CachedPacker, self._weight_cache)
             # Updates are not kept: a training loop's would push all else out, for one use each.
             self._weight_cache = replace(self._weight_cache, may_write=False)
-        packer = make_packer(self._cpu, self._quantization)
+        packer = make_packer(self._cpu, self._precision)
         model = build(packer)
         body = Recorder(self._cpu, self.forward_rows, self._caches, self._collectives)
         hidden, head = model.forward(body), None
@@ -72,6 +75,7 @@ class CpuBackend:
             ops = Recorder(self._cpu, self.logit_rows, self._caches, self._collectives)
             head = _Head(ops.program, model.logits(ops, ops.take_rows(hidden)).buffer)
         self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
+        self._is_rounded = bool(self._precision) or packer.has_blocks
 
     def rules(self, request: TokenizedRequest) -> _native.SamplingRules:
         return _native.SamplingRules(request)

@@ -40,4 +40,4 @@ class CachedPacker(CpuPacker):
     def _pack_each(self) -> Iterator[memoryview]:
         """Each in memory of its own, which is given back once it is written."""
         for _, stored in self._pending:
-            yield CpuPacker(self._cpu, *self._settings).matrix(stored).packed()
+            yield CpuPacker(self._cpu, *self._settings).segment(stored).packed()

@@ -1,9 +1,15 @@
 """The native memory behind each layer's cache."""
 
 from treadle.backends.cpu import _native
+from treadle.backends.cpu._native import KvFormat
 from treadle.backends.execution import Pools
 from treadle.backends.layer_cache import LayerCache
 from treadle.errors import ConfigError
+from treadle.units import PAGE_SIZE
+
+
+def kv_bytes_per_token(cache: LayerCache, kv_dtype: str) -> int:
+    return cache.kv_heads * _native.kv_page_bytes(KvFormat[kv_dtype], cache.head_dim) // PAGE_SIZE
 
 
 class Caches:
@@ -16,7 +22,7 @@ class Caches:
         try:
             for kind, pages in (("full", pools.pages), ("window", pools.window_pages)):
                 if shapes := [_kv_shape(c) for c in layers if c.kind == kind]:
-                    self._kv[kind] = _native.KvCache(pages, shapes)
+                    self._kv[kind] = _native.KvCache(pages, shapes, KvFormat[pools.kv_dtype])
             if states := [_state_shape(c) for c in layers if c.kind == "recurrent"]:
                 self._states = _native.StateCache(pools.state_slots, states)
         except MemoryError:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Format
 from treadle.backends.formats import FORMATS
 from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix
+
+_WIDEST_PANEL = 32
+Segments = list[_native.Matrix]  # whose outputs lie side by side
 
 
 class CpuExperts(NamedTuple):
@@ -17,10 +22,11 @@ class CpuExperts(NamedTuple):
 
 
 class CpuPacker:
-    def __init__(self, cpu: _native.Cpu, quantization: str | None) -> None:
+    def __init__(self, cpu: _native.Cpu, precision: str | None) -> None:
         self._cpu = cpu
-        self._quantization = quantization
+        self._precision = precision
         self._arena = _native.Arena()
+        self.has_blocks = False  # that a checkpoint brought already quantized
 
     @property
     def total_bytes(self) -> int:
@@ -29,8 +35,12 @@ class CpuPacker:
     def vector(self, values: Floats) -> Floats:
         return values
 
-    def matrix(self, stored: StoredMatrix) -> _native.Matrix:
-        matrix = _native.Matrix(self._cpu, self._arena, matrix_spec(stored, self._quantization))
+    def matrix(self, stored: StoredMatrix) -> Segments:
+        return [self.segment(each) for each in segments(stored, self._precision)]
+
+    def segment(self, stored: StoredMatrix) -> _native.Matrix:
+        self.has_blocks |= any(not FORMATS[part.dtype].is_float for part in stored.parts)
+        matrix = _native.Matrix(self._cpu, self._arena, matrix_spec(stored, self._precision))
         self.fill(matrix, stored)
         if stored.bias is not None:
             matrix.set_bias(stored.bias)
@@ -49,22 +59,43 @@ class CpuPacker:
     def experts(self, experts: Sequence[Expert], activation: Activation) -> CpuExperts:
         gate_ups = [StoredMatrix([it.gate, it.up], None, activation, gated=True) for it in experts]
         downs = [StoredMatrix([it.down]) for it in experts]
-        return CpuExperts(list(map(self.matrix, gate_ups)), list(map(self.matrix, downs)))
+        return CpuExperts(list(map(self.segment, gate_ups)), list(map(self.segment, downs)))
 
 
-def matrix_spec(stored: StoredMatrix, quantization: str | None) -> _native.MatrixSpec:
-    """Unless quantization is asked for, its format holds all the parts' types without loss."""
+def precision_of(quantization: str | None, dtype: str) -> str | None:
+    """`int8`, `int4`, `bfloat16`, or None to keep the weights as they are."""
+    return quantization or (dtype if dtype == "bfloat16" else None)
+
+
+def segments(stored: StoredMatrix, precision: str | None) -> list[StoredMatrix]:
+    """Cut where the parts' type changes, or the widest type would set the size of all."""
+    runs = [list(run) for _, run in groupby(stored.parts, key=lambda part: part.dtype)]
+    sizes = [sum(part.shape[0] for part in run) for run in runs]
+    is_whole = stored.gated or stored.vocabulary or precision in ("int8", "int4")
+    if is_whole or len(runs) == 1 or any(size % _WIDEST_PANEL for size in sizes[:-1]):
+        return [stored]
+    return [
+        replace(stored, parts=run, bias=stored.bias and stored.bias[end - size : end])
+        for run, size, end in zip(runs, sizes, accumulate(sizes), strict=True)
+    ]
+
+
+def matrix_spec(stored: StoredMatrix, precision: str | None) -> _native.MatrixSpec:
+    """Without a precision, its format holds all the parts' types without loss."""
     rows, columns = sum(part.shape[0] for part in stored.parts), stored.parts[0].shape[1]
     dtypes = {part.dtype for part in stored.parts}
-    floats = {dtype for dtype in dtypes if FORMATS[dtype].is_float}
-    # With 8-bit activations, the head alone would make a third of all of int8's error.
-    if stored.vocabulary and quantization == "int8" and columns % FORMATS["q8_0"].block_values == 0:
-        packed_as, dtypes = Format.coded, {"q8_0" if d in floats else d for d in dtypes}
-    elif quantization and stored.min_bits <= 8:
-        packed_as = Format["int8" if stored.min_bits == 8 else quantization]
-    elif not floats:
+    may_round = stored.min_bits <= 8
+    if precision in ("int8", "int4") and may_round:
+        packed_as = Format["int8" if stored.min_bits == 8 else precision]
+    elif not any(FORMATS[dtype].is_float for dtype in dtypes):
         packed_as = Format.coded
+    elif precision == "bfloat16" and may_round:
+        packed_as = Format.bf16_dot
     else:
         packed_as = Format[min(dtypes)] if len(dtypes) == 1 else Format.f32
     activation = _native.Activation[stored.activation or "none"]
-    return _native.MatrixSpec(rows, columns, packed_as, list(dtypes), activation, stored.gated)
+    # With 8-bit activations, the head alone would make a third of all of int8's error.
+    fine_input = stored.vocabulary or not may_round
+    return _native.MatrixSpec(
+        rows, columns, packed_as, list(dtypes), activation, stored.gated, fine_input
+    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Scope
 from treadle.backends.cpu.caches import Caches
-from treadle.backends.cpu.packer import CpuExperts
+from treadle.backends.cpu.packer import CpuExperts, Segments
 from treadle.backends.interface import Attention, DeltaNet, Floats, Norm, Rope
 
 if TYPE_CHECKING:
@@ -50,12 +50,14 @@ class Recorder:
         self._free_buffers: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
         self._angles: dict[Rope, Slot] = {}
 
-    def embed(self, table: _native.Matrix, scale: float = 1.0, first_id: int = 0) -> Slot:
+    def embed(self, segments: Segments, scale: float = 1.0, first_id: int = 0) -> Slot:
+        (table,) = segments
         output = self._new_slot(table.columns)
         self.program.embed(table, scale, first_id, output.buffer)
         return output
 
-    def embed_positions(self, table: _native.Matrix) -> Slot:
+    def embed_positions(self, segments: Segments) -> Slot:
+        (table,) = segments
         output = self._new_slot(table.columns)
         self.program.embed_positions(table, output.buffer)
         return output
@@ -66,9 +68,11 @@ class Recorder:
         self.program.norm(x.scope, total.buffer, _native_norm(norm), normed.buffer)
         return normed, total
 
-    def linear(self, x: Slot, matrix: _native.Matrix) -> Slot:
-        output = self._new_slot(matrix.outputs, x.scope)
-        self.program.linear(x.scope, x.buffer, matrix, output.buffer)
+    def linear(self, x: Slot, segments: Segments) -> Slot:
+        output, first = self._new_slot(sum(matrix.outputs for matrix in segments), x.scope), 0
+        for matrix in segments:
+            self.program.linear(x.scope, x.buffer, matrix, output.buffer, first)
+            first += matrix.outputs
         return output
 
     def attention(self, x: Slot, layer: int, attention: Attention) -> Slot:

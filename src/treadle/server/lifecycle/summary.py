@@ -24,11 +24,11 @@ def summary_lines(
     """`marks` has the time at which each phase ended, after one for the start."""
     info = scheduler_infos[0]
     kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
+    precision = args.quantization or ("weights as stored" if args.dtype == "auto" else args.dtype)
     times = list(marks.values())
     phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
     lines = [
-        f"Model: {args.model_name}, {args.quantization or 'unquantized'}{kernels}, "
-        f"threads: {args.threads}",
+        f"Model: {args.model_name}, {precision}{kernels}, threads: {args.threads}",
         f"Limits: context {args.context_length}, KV pool {args.max_total_tokens} tokens, "
         f"{args.max_running_requests} requests at once, {args.max_tokens} tokens per step",
         f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",
@@ -36,6 +36,8 @@ def summary_lines(
     if len(scheduler_infos) > 1:
         sizes = f"TP {args.tp_size}, PP {args.pp_size}, DP {args.dp_size}, nodes: {args.nnodes}"
         lines.insert(2, f"Ranks: {sizes}; threads are per rank, and limits per replica")
+    if info.get("faster_flags"):
+        lines.append(f"Faster, for a little rounding: {' or '.join(info['faster_flags'])}")
     if not args.grpc_mode:
         origin = f"http://{authority(reachable_host(args.host), args.port)}"
         key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""

@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that the kernels use, from SIMDe.
+// The x86 intrinsics that the kernels use, from SIMDe, so that any machine can test them.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -8,6 +8,22 @@
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+
+// SIMDe would round the product too.
+template <class Vector>
+static inline Vector fused_multiply_add(Vector a, Vector b, Vector c) {
+    for (unsigned i = 0; i < sizeof a / sizeof a[0]; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps fused_multiply_add
+#define _mm512_fmadd_ps fused_multiply_add
 
 // SIMDe 0.7 converts f16 at 256 bits only.
 #undef _mm512_cvtph_ps

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.engines import PEERS
 from treadle.backends.counting import CountingPacker
+from treadle.backends.interface import StoredMatrix
 from treadle.cli.workloads import Workload
 from treadle.models.model_config import ModelConfig
 from treadle.models.shard import Shard
@@ -30,9 +31,15 @@ class Machine:
             return cls(**json.loads(subprocess.check_output([program])))
 
     def least_seconds(
-        self, workload: Workload, config: ModelConfig, weight_bytes: int, *, quantized: bool
-    ) -> float:
-        """Prompts are bound by arithmetic, and decoding by that or by reading the weights."""
+        self,
+        workload: Workload,
+        config: ModelConfig,
+        weight_bytes: int,
+        kv_bytes_per_token: float = 0,
+        *,
+        quantized: bool,
+    ) -> tuple[float, float]:
+        """For the prompts, bound by arithmetic; and for decoding, by that or by reading memory."""
         ops_per_second = 1e9 * (self.int8_gop_s if quantized else self.fp32_gflop_s)
         counts = _Parameters()
         DryRun(config).load(Shard(), counts)
@@ -53,8 +60,10 @@ class Machine:
         prompts -= (shared + workload.requests * (own - 1)) * spared_ops / ops_per_second
         arithmetic = seconds_for(shared + own, steps) + (steps + 1) * head_ops / ops_per_second
         read_share = 1 - unused / counts.total_bytes
-        reading = steps * weight_bytes * read_share / (1e9 * self.read_gb_s) / workload.streams
-        return prompts + workload.requests * max(arithmetic, reading)
+        common_bytes = weight_bytes * read_share + shared * kv_bytes_per_token
+        step_bytes = common_bytes / workload.streams + (own + steps / 2) * kv_bytes_per_token
+        reading = steps * step_bytes / (1e9 * self.read_gb_s)
+        return prompts, workload.requests * max(arithmetic, reading)
 
 
 class _Parameters(CountingPacker):
@@ -66,10 +75,12 @@ class _Parameters(CountingPacker):
     def vector(self, values) -> None:
         pass
 
-    def matrix(self, parts, bias=None, *, vocabulary=False, **_) -> None:
-        count = sum(part.shape[0] * part.shape[1] for part in parts)
-        self.total_bytes += count
-        self.in_tables += count * vocabulary
+    def matrix(self, stored: StoredMatrix) -> None:
+        self.total_bytes += self._bytes_of(stored)
+        self.in_tables += self._bytes_of(stored) * stored.vocabulary
+
+    def _bytes_of(self, stored: StoredMatrix) -> int:
+        return sum(part.shape[0] * part.shape[1] for part in stored.parts)
 
 
 def _after_attention(config: ModelConfig) -> int:

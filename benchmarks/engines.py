@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import psutil
 import uvloop
@@ -19,12 +19,36 @@ from treadle.cli.measure import measure
 from treadle.cli.workloads import PromptSource, Workload, corpus_text
 
 PEERS = Path(__file__).parent / "peers"
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M")}
-# Each precision's name in Treadle, llama.cpp and OpenVINO.
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "360M", "135M")}
+
+
+class Precision(NamedTuple):
+    """Treadle's flags, and the peers' matching formats."""
+
+    arithmetic: str | None  # what the flags choose
+    flags: str
+    gguf: str
+    openvino: str | None = None  # without it, Treadle reads the GGUF file too
+    kv_share: float = 1.0  # of an f16 cache's bytes
+
+    @property
+    def reads_gguf(self) -> bool:
+        return not self.openvino
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.gguf != "BF16"
+
+
 PRECISIONS = {
-    "int8": (["--quantization", "int8"], "Q8_0", "int8"),
-    "int4": (["--quantization", "int4"], "Q4_0", "int4"),
-    "16-bit": ([], "F16", "fp16"),
+    "int8": Precision("int8", "--quantization int8", "Q8_0", "int8"),
+    "int8-kv8": Precision(
+        "int8", "--quantization int8 --kv-cache-dtype int8", "Q8_0", "int8", 0.53
+    ),
+    "int4": Precision("int4", "--quantization int4", "Q4_0", "int4"),
+    "16-bit": Precision(None, "", "BF16", "fp16"),
+    "bfloat16": Precision("bfloat16", "--dtype bfloat16", "BF16", "fp16"),
+    **{name: Precision(None, "", name) for name in ("Q4_K_M", "Q8_0", "Q4_0")},
 }
 THREADS = len(os.sched_getaffinity(0))
 
@@ -36,8 +60,8 @@ def prompt_source(model: str, seed: int) -> PromptSource:
     return PromptSource(tokenizer.encode(corpus_text()).ids, seed)
 
 
-def gguf_path(cache: Path, model: str, precision: str) -> Path:
-    return cache / "gguf" / f"{Path(model).name}-{PRECISIONS[precision][1]}.gguf"
+def gguf_path(cache: Path, model: str, kind: str) -> Path:
+    return cache / "gguf" / f"{Path(model).name}-{kind}.gguf"
 
 
 class Engine:
@@ -104,21 +128,29 @@ class HttpEngine(Engine):
 
 def treadle(model: str | Path, precision: str, *flags: object) -> HttpEngine:
     serve = [sys.executable, "-m", "treadle.launch_server", "--model-path", model]
-    return HttpEngine(*serve, *PRECISIONS[precision][0], *flags)
+    return HttpEngine(*serve, *PRECISIONS[precision].flags.split(), *flags)
 
 
-def llama_cpp(cache: Path, model: str, precision: str, *, one_slot: bool = False) -> HttpEngine:
+def llama_program(cache: Path, name: str) -> Path:
+    return cache / "llama-source/build/bin" / f"llama-{name}"
+
+
+def llama_cpp(cache: Path, weights: Path, batch: int, workload: Workload) -> HttpEngine:
     """Its slots do not share a prefix, so one slot is its best on the prefix workload."""
-    flags = "--offline --no-ui --fit off --no-warmup --cache-ram 0 -fa on -no-kvu -b 2048 -ub 128"
-    slots = "-np 1 -c 2048" if one_slot else "-np 16 -c 20480"
-    program, weights = cache / "llama/bin/llama-server", gguf_path(cache, model, precision)
-    return HttpEngine(program, "-m", weights, "-t", THREADS, *flags.split(), *slots.split())
+    flags = f"--offline --no-ui --fit off --no-warmup --cache-ram 0 -fa on -no-kvu -ub {batch}"
+    slots = 1 if workload.shared_tokens else workload.streams
+    context = slots * max(workload.prompt_tokens + 256, 2048 // slots)
+    options = ["-m", weights, "-t", THREADS, "-np", slots, "-c", context, *flags.split()]
+    return HttpEngine(llama_program(cache, "server"), *options)
 
 
 class OpenVino(Engine):
-    def __init__(self, cache: Path, model: str, precision: str, activation_group: int) -> None:
-        folder = cache / "ov" / f"{Path(model).name}-{PRECISIONS[precision][2]}"
-        command = [cache / "ov-run/bin/python", PEERS / "openvino_worker.py", folder]
+    def __init__(
+        self, cache: Path, model: str, weights: str, activation_group: int, workload: Workload
+    ) -> None:
+        folder = cache / "ov" / f"{Path(model).name}-{weights}"
+        kv_type = "u8" if workload.name == "long" else "f16"
+        command = [cache / "ov-run/bin/python", PEERS / "openvino_worker.py", folder, kv_type]
         start = time.perf_counter()
         self.process = subprocess.Popen(
             [*command, str(activation_group)],
@@ -133,7 +165,7 @@ class OpenVino(Engine):
     def run(self, workload: Workload, source: PromptSource) -> Result:
         job = vars(workload) | {"prompts": source.prompts(workload)}
         print(json.dumps(job), file=self.process.stdin, flush=True)
-        seconds, generated = json.loads(self.process.stdout.readline())
+        seconds, first_token, generated = json.loads(self.process.stdout.readline())
         if generated != workload.requests * workload.output_tokens:
             raise RuntimeError(f"OpenVINO generated {generated} tokens on {workload.name}")
-        return {"seconds": [seconds]}
+        return {"seconds": [seconds], "first_token_ms": {"median": 1000 * first_token}}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.engines import THREADS, gguf_path
+from benchmarks.engines import THREADS, llama_program
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.execution import Pools, Span
 from treadle.checkpoint.model_files import fetch_metadata
@@ -37,11 +37,13 @@ class Reference:
             logits = (exact(chunk[None]).logits[0, SCORED_FROM:-1] for chunk in self._chunks)
             self._logprobs = [each.log_softmax(-1) for each in logits]
 
-    def treadle(self, quantization: str | None) -> tuple[float, int]:
+    def treadle(self, file: Path | None, precision: str | None) -> tuple[float, int]:
         """Its divergence, and its bytes of weights."""
-        config, pages = load_model_config(fetch_metadata(self._model)), CHUNK // PAGE_SIZE
-        backend = CpuBackend(config.layer_caches, Pools(pages), THREADS, quantization)
-        backend.load(model_builder(config, self._model, None))
+        model = str(file or self._model)
+        config, pages = load_model_config(fetch_metadata(model)), CHUNK // PAGE_SIZE
+        pools = Pools(pages, kv_dtype="float16" if precision == "bfloat16" else "int16")  # as `auto`
+        backend = CpuBackend(config.layer_caches, pools, THREADS, precision)
+        backend.load(model_builder(config, model, None))
         divergences = []
         for ids, exact in zip(self._chunks.tolist(), self._logprobs, strict=True):
             backend.forward([Span(ids[:SCORED_FROM], 0, list(range(pages)))], [])
@@ -56,16 +58,15 @@ class Reference:
                 divergences.append((rows.exp() * (rows - ours)).sum(-1))
         return torch.cat(divergences).mean().item(), backend.describe()["weight_bytes"]
 
-    def llama_cpp(self, cache: Path, precision: str) -> tuple[float, int]:
-        weights = gguf_path(cache, self._model, precision)
+    def llama_cpp(self, cache: Path, weights: Path) -> float:
         with tempfile.NamedTemporaryFile() as base:
             base.writelines(self._as_llama_base())
             base.flush()
-            command = [cache / "llama/bin/llama-perplexity", "-m", weights, "-t", str(THREADS)]
+            command = [llama_program(cache, "perplexity"), "-m", weights, "-t", str(THREADS)]
             command += ["-c", str(CHUNK), "-b", str(CHUNK)]
             command += ["--kl-divergence", "--kl-divergence-base", base.name]
             log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
-        return float(re.search(r"Mean +KLD: +([\d.]+)", log)[1]), weights.stat().st_size
+        return float(re.search(r"Mean +KLD: +([\d.]+)", log)[1])
 
     def _as_llama_base(self) -> list[bytes]:
         """The tokens, then each row as a scale, a floor and 16 bits for each logprob."""

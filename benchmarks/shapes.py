@@ -1,4 +1,4 @@
-"""Speed at the widths of other models, with random weights, and decoding at a long context."""
+"""Speed at the widths of other models, with random weights."""
 
 import argparse
 import json
@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.engines import MODELS, PRECISIONS, prompt_source
-from treadle.backends.counting import cache_costs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import Workload
 from treadle.models.model_config import load_model_config
@@ -45,24 +44,11 @@ def measure_shape(name: str, precision: str, machine: Machine) -> None:
             weight_bytes = engine.post("/server_info")["weight_bytes"]
             for load in LOADS:
                 seconds = engine.run(load, source)["seconds"][0]
-                quantized = precision != "16-bit"
-                least = machine.least_seconds(load, config, weight_bytes, quantized=quantized)
+                quantized = PRECISIONS[precision].is_quantized
+                least = sum(machine.least_seconds(load, config, weight_bytes, quantized=quantized))
                 tokens = max(load.prompt_tokens, load.output_tokens)
                 report.append(f"{load.name} {tokens / seconds:.1f} tok/s ({least / seconds:.0%})")
     print(f"{name}, {weight_bytes / 1e6:.0f} MB: {', '.join(report)}", flush=True)
-
-
-def measure_long_context(precision: str, machine: Machine) -> None:
-    model, load = MODELS["360M"], Workload("long", 1, 1, 0, 8000, 64)
-    caches = load_model_config(fetch_metadata(model)).layer_caches
-    kv_bytes = cache_costs(caches, "cpu", "auto").per_token * load.prompt_tokens
-    with engines.treadle(model, precision) as engine:
-        step_bytes = engine.post("/server_info")["weight_bytes"] + kv_bytes
-        result = engine.run(load, prompt_source(model, 0))
-    decode = 1000 / result["between_tokens_ms"]["median"]
-    prefill = 1000 * load.prompt_tokens / result["first_token_ms"]["median"]
-    share = decode * step_bytes / 1e9 / machine.read_gb_s
-    print(f"360M at 8,000 tokens: decode {decode:.1f} tok/s ({share:.0%}), prefill {prefill:.0f}")
 
 
 if __name__ == "__main__":
@@ -72,4 +58,3 @@ if __name__ == "__main__":
     print(f"{this_machine}; shares of its ceiling are in brackets")
     for shape in SHAPES:
         measure_shape(shape, chosen, this_machine)
-    measure_long_context(chosen, this_machine)

@@ -38,7 +38,7 @@ INVALID: tuple[tuple[str, bytes], ...] = (
             ("/v1/chat/completions", {"messages": _HELLO, "logit_bias": {"99999999": 1}}),
             ("/v1/chat/completions", {"messages": [{"role": "king", "content": "Hello"}]}),
             ("/v1/responses", {"input": 7}),
-            ("/v1/messages", {"messages": _HELLO, "max_tokens": -1}),
+            ("/v1/messages", {"messages": _HELLO, "max_tokens": -2}),
         )
     ),
 )

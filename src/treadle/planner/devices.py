@@ -14,11 +14,10 @@ from typing import NamedTuple
 from treadle import system
 from treadle.args.flags import dashed
 from treadle.args.server_args import Args, ServerArgs
-from treadle.backends.cpu.kernels import has_int16_products
 from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 from treadle.errors import ConfigError, install_hint
 from treadle.models.model_config import ModelConfig
-from treadle.planner.footprint import has_quantized_file
+from treadle.planner.footprint import default_kv_dtype, has_quantized_file
 from treadle.units import GIB
 
 logger = logging.getLogger(__name__)
@@ -83,8 +82,7 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
         half = "float16" if model.dtype == "float16" else "bfloat16"
         args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
     if args.backend == "cpu" and args.kv_cache_dtype == "auto":
-        is_rounded = args.quantization or (model.raw.gguf and has_quantized_file(args, model))
-        args.kv_cache_dtype = "int16" if is_rounded and has_int16_products() else "float16"
+        args.kv_cache_dtype = default_kv_dtype(args, model)
     if is_cpu_implied and _may_have_gpu():
         logger.warning("using the CPU back end, not the GPU, as only it has %s", cpu_only[0])
     return args

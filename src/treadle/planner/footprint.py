@@ -1,9 +1,11 @@
 """How much memory a model and the processes around it take, from `config.json` alone."""
 
 from dataclasses import astuple, dataclass
+from typing import Literal
 
 from treadle.args.server_args import ServerArgs
 from treadle.backends.counting import CountingPacker, cache_costs
+from treadle.backends.cpu.kernels import has_int16_products
 from treadle.backends.formats import FORMATS
 from treadle.models.config import ModelConfig
 from treadle.models.shard import Shard
@@ -72,6 +74,11 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
 def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:
     layers = DryRun(model, args.load_format).layer_types.values()
     return any(not FORMATS[dtype].is_float for layer in layers for _, dtype in layer)
+
+
+def default_kv_dtype(args: ServerArgs, model: ModelConfig) -> Literal["float16", "int16"]:
+    is_rounded = args.quantization or (model.raw.gguf and has_quantized_file(args, model))
+    return "int16" if is_rounded and has_int16_products() else "float16"
 
 
 def weight_type(args: ServerArgs, model: ModelConfig) -> str:

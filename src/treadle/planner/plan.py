@@ -108,6 +108,8 @@ def _quantization_advice(
     args, gains = copy.copy(args), []
     for name in ("int8", "int4"):
         args.quantization = name
+        if args.kv_cache_dtype == "float16":  # perhaps settled for unquantized weights
+            args.kv_cache_dtype = footprint.default_kv_dtype(args, model)
         with suppress(ConfigError):
             if (longer := _plan(args, model, memory_bytes).context_length) > context:
                 gains.append(f"--quantization {name} fits with a context of {longer}")

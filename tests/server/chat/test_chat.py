@@ -280,9 +280,11 @@ def test_a_dropped_stream_stops_generating(tiny_server, path):
     def running():
         return tiny_server.get("/get_load").json()[0]["num_reqs"]
 
-    body = {"messages": HELLO, "input": "Hi", "stream": True, "ignore_eos": True, "n": 4}
+    body = {"messages": HELLO, "input": "Hi", "stream": True, "ignore_eos": True}
+    body |= {"n": 4} if path.endswith("completions") else {}
     body |= {"prompt": "Hi", "max_tokens": 8000} if path == "/v1/completions" else {}
     with tiny_server.client.stream("POST", path, json=body) as reply:
+        assert reply.status_code == 200
         lines = reply.iter_lines()
         next(lines)
         tiny_server.post("/pause_generation", {"mode": "in_place"})  # so that it cannot just end

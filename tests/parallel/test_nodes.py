@@ -109,6 +109,15 @@ def test_a_signal_to_every_node_drains_and_stops_them(tiny_model):
         assert (first.wait_for_exit(), second.wait_for_exit()) == (0, 0)
 
 
+def test_a_node_with_other_kernels_takes_the_kv_type_of_node_0(tiny_model, monkeypatch):
+    address, flags = f"127.0.0.1:{free_port()}", ("--pp", 2, "--quantization", "int8")
+    with node(tiny_model, 0, address, *flags) as first:
+        monkeypatch.setenv("TREADLE_CPU_KERNELS", "portable")  # whose `auto` is float16, as on ARM
+        with node(tiny_model, 1, address, *flags):
+            first.wait_until_ready()
+            assert scored(first, PROMPT)["output_token_logprobs"]
+
+
 def test_nodes_that_disagree_are_refused_and_a_stray_caller_is_ignored(tiny_model):
     port = free_port()
     with node(tiny_model, 0, f"127.0.0.1:{port}", "--tp", 2) as first:

@@ -125,7 +125,9 @@ def _prepare(
 
         nodes = Nodes(args, model_config, supervisor)
     if nodes and args.node_rank:
-        plan, store_address = nodes.join(memory)
+        welcome, store_address = nodes.join(memory)
+        plan = welcome.plan
+        args.kv_cache_dtype = welcome.kv_cache_dtype  # `auto` may mean another type on this CPU
     else:
         plan = make_plan(args, model_config, memory, num_prompts)  # refuse early what cannot work
         if nodes:

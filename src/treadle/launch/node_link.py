@@ -1,7 +1,7 @@
 """The TCP connection between the launcher of node 0 and that of another node. It carries JSON."""
 
 import socket
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,6 +22,7 @@ class Hello(Message):
 class Welcome(Message):
     plan: Plan
     store_port: int
+    kv_cache_dtype: Literal["auto", "float16", "int16", "int8"]  # what the plan counted with
 
 
 class Ready(Message):

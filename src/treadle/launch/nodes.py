@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _SAME_FLAGS = (
     *("nnodes", "tp_size", "pp_size", "dp_size", "quantization", "load_format"),
-    *("backend", "device", "dtype", "kv_cache_dtype", "disable_cuda_graph"),
+    *("backend", "device", "dtype", "disable_cuda_graph"),
 )
 _SECONDS_FOR_HELLO = 3.0
 _SECONDS_BETWEEN_TRIES = 0.2
@@ -76,7 +76,7 @@ class Nodes:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((self.own_host, 0))
         for node, link in sorted(self._links.items()):
-            link.send(Welcome(plan, holder.getsockname()[1]))
+            link.send(Welcome(plan, holder.getsockname()[1], self._args.kv_cache_dtype))
             self._ready.append(self._watch(node))
         return self.own_host, holder.getsockname()[1]
 
@@ -84,15 +84,15 @@ class Nodes:
         """On node 0: the ready dicts of the other nodes' schedulers."""
         return [info for ready in self._ready for info in self._supervisor.wait_for(ready)]
 
-    def join(self, memory_bytes: int) -> tuple[Plan, tuple[str, int]]:
-        """On another node: return node 0's plan, and the address of the ranks' store."""
+    def join(self, memory_bytes: int) -> tuple[Welcome, tuple[str, int]]:
+        """On another node: return node 0's answer, and the address of the ranks' store."""
         link = self._links[0] = NodeLink(self._connect())
         link.send(Hello(self._args.node_rank, self._settings, memory_bytes))
         answer = link.receive(self._args.dist_timeout + _SECONDS_FOR_HELLO)
         if not isinstance(answer, Welcome):
             raise _error_from(0, answer)
         self._watch(0)
-        return answer.plan, (link.peer_host, answer.store_port)
+        return answer, (link.peer_host, answer.store_port)
 
     def report_ready(self, scheduler_infos: list[Report]) -> None:
         self._links[0].send(Ready(scheduler_infos))

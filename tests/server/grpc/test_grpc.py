@@ -16,7 +16,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from tests.server.native.helpers import generate, greedy
-from tests.servers import serve, wait_until
+from tests.servers import peak_mib, serve, wait_until
 from tests.tiny_model import write_tiny_model
 from treadle.text.tokenizer import Tokenizer
 
@@ -172,3 +172,18 @@ def test_calls_count_in_the_metrics(server):
     before = generated()
     list(call(server))
     assert generated() == before + 8
+
+
+def test_refused_requests_are_freed_at_once(server):
+    """Else they would pile up outside the body budget, until the next full collection."""
+    request = pb.GenerateRequest(tokenized=pb.TokenizedInput(input_ids=[1] * 4_000_000))
+    workers = server.process.pid, server.children()["tokenizer worker 1"].pid
+
+    def peak_after(calls):
+        for _ in range(calls):
+            code, _ = failure(lambda: server.stub.Generate(request, metadata=KEY))
+            assert code == "INVALID_ARGUMENT"
+        return sum(map(peak_mib, workers))
+
+    before = peak_after(2)
+    assert peak_after(8) < before + 100

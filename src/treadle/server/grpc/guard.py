@@ -69,12 +69,12 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         except Exception as error:
             if context.done():  # the client has left
                 return
-            if (refusal := as_refusal(error)) is not error:
-                logger.exception("A call failed")
-            other = grpc.StatusCode.INTERNAL if refusal.status >= 500 else _CODES[400]
-            code = _CODES.get(refusal.status, other)
-            log_refusal(method, address, code.name, refusal.message)
-            await context.abort(code, refusal.message[:_MAX_DETAILS_CHARS])
+            code, message = _status_of(error)
+        else:
+            return
+        # Only now, as gRPC keeps what `abort` raises, and the error's frames hold the request.
+        log_refusal(method, address, code.name, message)
+        await context.abort(code, message[:_MAX_DETAILS_CHARS])
 
     def _admit(self, method: str, context: Any, address: str, stack: AsyncExitStack) -> None:
         texts = [pair for pair in context.invocation_metadata() if isinstance(pair[1], str)]
@@ -99,6 +99,13 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         async with aclosing(behaviour(request, context)) as responses:
             async for response in responses:
                 await _write(context, response)
+
+
+def _status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    if (refusal := as_refusal(error)) is not error:
+        logger.error("A call failed", exc_info=error)
+    other = grpc.StatusCode.INTERNAL if refusal.status >= 500 else _CODES[400]
+    return _CODES.get(refusal.status, other), refusal.message
 
 
 async def _parsed(

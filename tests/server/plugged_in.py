@@ -28,7 +28,9 @@ class Manager(treadle.TokenizerManager):
         if status := caller.headers.get("x-refuse"):
             raise RequestError("the hook says no", status=int(status))
         if "x-raise" in caller.headers:
-            raise {"memory": MemoryError(), "bug": KeyError("private")}[caller.headers["x-raise"]]
+            files = OSError(24, "Too many open files", "private")
+            errors = {"memory": MemoryError(), "files": files, "bug": KeyError("private")}
+            raise errors[caller.headers["x-raise"]]
         if "x-wait" in caller.headers:
             await asyncio.Event().wait()
         if "x-rebuild" in caller.headers:

@@ -179,6 +179,12 @@ def test_a_worker_without_memory_for_a_request_answers_503(server):
     assert (reply.status_code, "too little memory" in reply.text) == (503, True)
 
 
+def test_a_worker_without_file_descriptors_answers_503(server):
+    reply = server.post("/generate", generate_body(), headers=USER | {"x-raise": "files"})
+    assert reply.status_code == 503
+    assert reply.json()["error"]["message"].endswith("now: Too many open files")
+
+
 def test_a_scheduler_out_of_memory_gives_503_to_requests_at_every_stage(server):
     """The last to use this server."""
     waits = ("POST", "/generate", generate_body(), USER | {"x-wait": "1", "x-who": "waiter"})

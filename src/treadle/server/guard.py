@@ -46,7 +46,9 @@ class Guard:
                     unread = [await self._admit(Request(scope, receive), stack)]
                     await self._app(scope, receive_again, send)
             # Starlette answers what a middleware raises, and then raises it again.
-            except (RequestError, MemoryError, HTTPException) as error:
+            except (RequestError, MemoryError, OSError, HTTPException) as error:
+                if isinstance(error, OSError) and as_refusal(error).status == 500:
+                    raise
                 if "reply_status" not in scope:
                     await self._refuse(scope, as_refusal(error))(scope, receive, send)
 

@@ -1,5 +1,6 @@
 """What a client is told of a failure, and the log line that it leaves, on HTTP and gRPC alike."""
 
+import errno
 import logging
 
 from treadle.errors import RequestError, UnavailableError
@@ -8,6 +9,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CAUSE_CHARS = 400
 _MAX_ROUTE_CHARS = 200
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 def as_refusal(error: Exception) -> RequestError:
@@ -16,6 +18,8 @@ def as_refusal(error: Exception) -> RequestError:
         return error
     if isinstance(error, MemoryError):
         return UnavailableError("the server has too little memory for this request")
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return UnavailableError(f"the server cannot take this request now: {error.strerror}")
     return RequestError("internal error; see the server's log", status=500)
 
 

@@ -25,6 +25,8 @@ def summary_lines(
     info = scheduler_infos[0]
     kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
     precision = args.quantization or ("weights as stored" if args.dtype == "auto" else args.dtype)
+    if args.kv_cache_dtype.startswith("int"):
+        precision += f", {args.kv_cache_dtype} KV"
     times = list(marks.values())
     phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
     lines = [

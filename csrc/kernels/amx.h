@@ -65,7 +65,7 @@ struct AmxBF16Tiles : AmxTiles {
                 load_tile<3>(sums + 2 * kAmxRows + 1, kPairBytes);
             }
             for (int step = 0; step * kBF16TileColumns < tile.columns; step++) {
-                tile.prefetch();
+                tile.prefetch<1, 2>();
                 add_amx_step<true>(inputs + row, tile.records[0], step, has_two_lots);
             }
             store_amx_sums(sums, has_two_lots);
@@ -94,7 +94,7 @@ struct AmxIntegerTiles : AmxTiles {
             const bool has_two_lots = rows - row > kAmxRows;
             zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
             for (int step = 0; step < steps; step++) {
-                tile.prefetch(), tile.prefetch();
+                tile.prefetch<1, 2>(), tile.prefetch<1, 2>();
                 add_amx_step<false>(inputs + row, record + kVectorBytes, step, has_two_lots);
                 scale_until(smaller(row, scaled + kAmxRows / 2));
             }

@@ -150,7 +150,7 @@ struct CodedLayout {
             [&](int row, int v) INLINED { sums[row][v] = tile.sums[row * kVectors + v]; });
         const size_t groups = tile.columns / kCodedSize, stride = group_bytes(coding);
         for (size_t group = 0, at = head_bytes(coding); group < groups; group++, at += stride) {
-            tile.prefetch();
+            tile.prefetch<Panels>();
             Ints dots[Rows][kVectors];
             const auto start = [&](int half) INLINED {
                 for_each_sum<Rows, kVectors>([&](int row, int v) INLINED {

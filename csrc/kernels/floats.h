@@ -34,7 +34,7 @@ struct FloatLayout {
         for_each_sum<Rows, kVectors>(
             [&](int row, int v) INLINED { sums[row][v] = tile.sums[row * kVectors + v]; });
         for (size_t first = 0; first < size_t(steps); first += kTurnSteps) {
-            tile.prefetch();
+            tile.prefetch<Panels>();
             const size_t end = smaller<size_t>(steps, first + kTurnSteps);
             _Pragma("GCC unroll 2") for (size_t i = first; i < end; i++) {
                 add_words(

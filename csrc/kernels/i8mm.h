@@ -44,7 +44,7 @@ struct PairTiles {
         const auto* inputs = reinterpret_cast<const Int8::Input*>(tile.inputs) + first_row;
         Ints dots[Pairs][4] = {};
         for (int at = 0; at < padded_span(tile.columns); at += 16) {
-            if (at % kTurnColumns == 0) tile.prefetch();
+            if (at % kTurnColumns == 0) tile.prefetch<1, 2>();
             for_each_sum<Pairs, 2>([&](int pair, int half) INLINED {
                 const Ints rows = join_halves(load<Ints>(inputs[2 * pair].codes + at),
                                               load<Ints>(inputs[2 * pair + 1].codes + at), half);

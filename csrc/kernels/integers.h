@@ -77,7 +77,7 @@ struct IntegerLayout {
             });
             const auto add_columns = [&](size_t at) INLINED {
                 const size_t column = span * kSpanColumns + at;
-                if (at % kTurnColumns == 0) tile.prefetch();
+                if (at % kTurnColumns == 0) tile.prefetch<Panels>();
                 for_each_sum<Rows, kVectors * kNarrowSums>([&](int row, int v) INLINED {
                     runs[row][v] = splat(inputs[row].starts[column / kRunColumns]);
                 });

@@ -1,8 +1,8 @@
 // Panels of weights times every row of activations, a block of columns at a time.
 //
-// A row or two are bound by memory, and read several panels side by side as they are stored. More
-// rows are bound by arithmetic: a record is expanded once and stays in the first-level cache while
-// all tiles of rows pass over it, and they prefetch the next record between them.
+// A row or two are bound by memory, and read several panels side by side as they are stored. A few
+// tiles of rows read one panel so. More are bound by arithmetic: a record is expanded once and stays
+// in the first-level cache while all tiles pass over it, and they prefetch the next between them.
 #pragma once
 
 #include <type_traits>
@@ -12,6 +12,9 @@
 namespace {
 
 constexpr int kSlabRows = 288;  // whose sums are kept at once
+constexpr int kMostUnexpandedTiles = 3;
+// With the CPU's own prefetching alone, formats that take work to read ran a third slower.
+constexpr int kPrefetchDistance = 2048;
 // The largest expanded record: 8-bit codes with four float factors for each 32.
 constexpr int kExpandedBytes = kBlockColumns * kPanelWidth * 3 / 2;
 
@@ -50,6 +53,8 @@ void multiply_few(const Product& product, Range panels) {
             tile.records[i] = weights.data + smaller(first + i, panels.end - 1) * weights.panel_bytes;
         for (int left = weights.columns;; left -= kBlockColumns) {
             tile.columns = smaller(kBlockColumns, left);
+            tile.prefetch_at = uintptr_t(tile.records[0]) + kPrefetchDistance;
+            tile.prefetch_bytes = record_bytes * kTurnColumns / kBlockColumns;
             Layout::template add<Rows, kPanels>(tile);
             if (left <= kBlockColumns) break;
             for (int i = 0; i < kPanels; i++) tile.records[i] += record_bytes;
@@ -80,7 +85,8 @@ struct VectorTiles {
 // A few panels take turns at each block, whose activations then come from the second-level cache.
 template <class Layout, class Tiles>
 void multiply_slab(const Product& product, Range panels, int first_row, int rows) {
-    constexpr bool kExpands = !std::is_same_v<Layout, typename Layout::Expanded>;
+    constexpr bool kExpands = !std::is_same_v<Layout, typename Layout::Expanded> &&
+                              !std::is_same_v<Tiles, VectorTiles<Layout>>;
     const Panels& weights = product.weights;
     const size_t record_bytes = Layout::bytes(weights.coding, kBlockColumns);
     const int blocks = ceil_div(weights.columns, kBlockColumns), count = panels.end - panels.first;
@@ -129,9 +135,15 @@ void multiply_many(const Product& product, Range panels) {
 template <class Layout, int Streams>
 void multiply_as(const Product& product, Range panels) {
     const int rows = product.rows * product.weights.passes;
-    if (rows > kStreamingRows) return multiply_many<Layout>(product, panels);
-    with_constant<kStreamingRows>(
-        rows, [&](auto each) { multiply_few<Layout, each.value, Streams>(product, panels); });
+    if (rows <= kStreamingRows) {
+        with_constant<kStreamingRows>(
+            rows, [&](auto each) { multiply_few<Layout, each.value, Streams>(product, panels); });
+    } else if (rows <= kMostUnexpandedTiles * Layout::kTileRows) {
+        for (int panel = panels.first; panel < panels.end; panel++)
+            multiply_slab<Layout, VectorTiles<Layout>>(product, {panel, panel + 1}, 0, product.rows);
+    } else {
+        multiply_many<Layout>(product, panels);
+    }
 }
 
 }  // namespace

@@ -23,10 +23,16 @@ struct Tile {
     uintptr_t prefetch_at;
     size_t prefetch_bytes;  // at each turn
 
+    // `prefetch_at` is ahead of the first panel's record, and the others get as far.
+    template <int Panels, int CacheLevel = 1>
     INLINE void prefetch() {
         const uintptr_t first = prefetch_at, end = prefetch_at += prefetch_bytes;
-        for (uintptr_t at = first; at < end; at += kLineBytes)
-            __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+        for (uintptr_t at = first; at < end; at += kLineBytes) {
+            UNROLL for (int i = 0; i < Panels; i++) {
+                const uintptr_t own = at + (records[i] - records[0]);
+                __builtin_prefetch(reinterpret_cast<const void*>(own), 0, 4 - CacheLevel);
+            }
+        }
     }
 };
 

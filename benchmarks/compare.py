@@ -9,18 +9,17 @@ import os
 import statistics
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.engines import MODELS, PEERS, PRECISIONS
-from benchmarks.tuning import WORKLOADS, Contender, Rates, best_rates, contenders, rates_of
+from benchmarks.tuning import WORKLOADS, Contender, Rates, Trials, contenders, rates_of, rounds
 from treadle.backends.counting import cache_costs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import Workload
 from treadle.models.model_config import load_model_config
 
-CASES = [f"1.7B:{name}" for name in ("int8", "int4", "Q4_K_M", "Q8_0", "Q4_0")]
+CASES = [f"1.7B:{name}" for name in ("int8", "Q8_0", "int4", "Q4_0", "Q4_K_M")]
 CASES += ["360M:16-bit", "360M:bfloat16"]
 
 
@@ -57,29 +56,35 @@ def ceilings(machine: Machine, case: str, weight_bytes: int, workload: Workload)
     return rates_of(workload, prompts + decoding, prompts)
 
 
-def print_case(case: str, results: dict[str, dict[str, Any]], ceiling: Rates) -> None:
-    print(f"\n{case:16}" + "".join(f"{name:>11}" for name in (*results, "ratio", "ceiling")))
+def print_rates(case: str, entrants: list[Trials], ceiling: Rates) -> None:
     for name, most in ceiling.items():
-        ours, *peers = rates = [result["rates"][name] for result in results.values()]
-        columns = "".join(f"{rate:>11.2f}" for rate in rates)
-        print(f"{name:16}{columns}{ours / max(peers):>10.2f}x{ours / most:>11.0%}", flush=True)
+        ours, *peers = (each.best(name) for each in entrants)
+        columns = "".join(f"{each.contender.name:>11}{each.best(name):>8.2f}" for each in entrants)
+        shares = f"{ours / max(peers):.2f}x, {ours / most:.0%} of the ceiling"
+        print(f"{case:14}{name:13}{columns}  {shares}", flush=True)
 
 
 def print_speeds(args: argparse.Namespace) -> None:
-    machine, measured = Machine.measure(), {}
-    print(machine, flush=True)
-    for case in args.cases:
-        results = {}
-        for contender in contenders(args, case):
-            if contender.key not in measured:  # a peer's file may serve two cases
-                measured[contender.key] = best_rates(contender, args.workloads, args.repeats)
-            results[contender.name] = measured[contender.key]
+    """A shared host's speed drifts, so the figures of one ratio are taken close together."""
+    trials: dict[str, Trials] = {}
+    for names in rounds(args.workloads):
+        done = set()  # a peer's file may serve two cases
+        for case in args.cases:
+            machine = Machine.measure()
+            entrants = [
+                trials.setdefault(each.key, Trials(each)) for each in contenders(args, case)
+            ]
+            for each in entrants:
+                if each not in done:
+                    each.run(names, args.repeats)
+            done.update(entrants)
+            print(machine)
+            for name in names:
+                ceiling = ceilings(machine, case, entrants[0].weight_bytes, WORKLOADS[name])
+                print_rates(case, entrants, ceiling)
             if args.json:
-                args.json.write_text(json.dumps(vars(machine) | measured, indent=1))
-        weight_bytes, ceiling = results["Treadle"]["weight_bytes"], {}
-        for name in args.workloads:
-            ceiling |= ceilings(machine, case, weight_bytes, WORKLOADS[name])
-        print_case(case, results, ceiling)
+                settings = {key: each.tried for key, each in trials.items()}
+                args.json.write_text(json.dumps(settings, indent=1))
 
 
 def print_startup(args: argparse.Namespace, case: str) -> None:

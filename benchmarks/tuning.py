@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from benchmarks import engines
 from benchmarks.engines import MODELS, PRECISIONS, Engine, prompt_source
@@ -56,28 +55,33 @@ def rates_of(workload: Workload, seconds: float, first_token_seconds: float) -> 
     return {workload.name: workload.requests * (each or workload.output_tokens) / seconds}
 
 
-def best_rates(contender: Contender, names: list[str], repeats: int) -> dict[str, Any]:
-    """The best rates, those of each setting, and for Treadle the weights' size."""
-    result: dict[str, Any] = {}
-    tried: dict[int, Rates] = {setting: {} for setting in contender.settings}
+class Trials:
+    """What a contender has reached so far, at each of its settings."""
 
-    def run(setting: int, chosen: list[str], times: int) -> None:
-        with contender.start(setting, WORKLOADS[chosen[0]]) as engine:
-            engine.run(WARM_UP, prompt_source(contender.model, -1))
-            if contender.name == "Treadle":
-                result["weight_bytes"] = engine.post("/server_info")["weight_bytes"]
-            for name in chosen:
-                tried[setting] |= _median_rates(engine, contender.model, name, times)
+    def __init__(self, contender: Contender) -> None:
+        self.contender, self.weight_bytes = contender, 0
+        self.tried: dict[int, Rates] = {setting: {} for setting in contender.settings}
 
-    if quick := [name for name in names if name in _QUICK]:
-        for setting in tried:
-            run(setting, quick, repeats)
-    best = max(tried, key=lambda setting: tried[setting].get("prefill", 0))
-    for name in names:
-        if name not in _QUICK:
-            run(best, [name], 1)
-    rates = {name: max(each.get(name, 0) for each in tried.values()) for name in tried[best]}
-    return result | {"rates": rates, "settings": tried}
+    def run(self, names: list[str], repeats: int) -> None:
+        is_quick, model = names[0] in _QUICK, self.contender.model
+        best = max(self.tried, key=lambda setting: self.tried[setting].get("prefill", 0))
+        for setting in self.tried if is_quick else [best]:
+            with self.contender.start(setting, WORKLOADS[names[0]]) as engine:
+                engine.run(WARM_UP, prompt_source(model, -1))
+                if self.contender.name == "Treadle":
+                    self.weight_bytes = engine.post("/server_info")["weight_bytes"]
+                for name in names:
+                    times = repeats if is_quick else 1
+                    self.tried[setting] |= _median_rates(engine, model, name, times)
+
+    def best(self, name: str) -> float:
+        return max(rates.get(name, 0) for rates in self.tried.values())
+
+
+def rounds(names: list[str]) -> list[list[str]]:
+    """The workloads that one launch of an engine runs."""
+    quick = [name for name in names if name in _QUICK]
+    return [quick] * bool(quick) + [[name] for name in names if name not in _QUICK]
 
 
 def _median_rates(engine: Engine, model: str, name: str, times: int) -> Rates:

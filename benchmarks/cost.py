@@ -33,7 +33,7 @@ CONTEXT, VOCABULARY, DASHES = 8192, 49152, 1688  # of the model; the last is a t
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
 SMALL = {"messages": HI, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
-WITH_GRAMMAR = SMALL | {"regex": "[a-z ]+"}
+WITH_GRAMMAR = SMALL | {"regex": "[a-z ]{500}"}  # which it cannot finish, so it has 16 tokens too
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Case:
     name: str
     path: str
     body: Json
-    status: int = 200  # some are read in full, and only then found too long for the context
+    status: int = 200  # some are read in full, and only then found too long or too slow
     small: Json = field(default_factory=lambda: SMALL)
     seconds: float = 4  # for which it runs; it is sent again whenever it ends sooner
     flags: tuple[object, ...] = ()
@@ -92,7 +92,7 @@ def sampling_cases() -> Iterator[Case]:
     yield generate("16 stop patterns that backtrack", dashes | {"stop_regex": patterns}, status=400)
     own = [{"stop_regex": [f"a{i}" + "[a-z]x?" * 140], "max_new_tokens": 1} for i in range(1024)]
     batch = {"text": ["Hi"] * len(own), "sampling_params": own}
-    yield Case("1,024 prompts with a stop pattern each", "/generate", batch, seconds=8)
+    yield Case("1,024 prompts with a stop pattern each", "/generate", batch, 400, seconds=8)
 
 
 def grammar_cases() -> Iterator[Case]:
@@ -185,7 +185,7 @@ def measure(server: Server, case: Case) -> tuple[float, list[float], float]:
             peaks.append(total_peak_mib(server))
     finally:
         client.stop()
-    if client.statuses - {case.status}:
+    if client.statuses - {200, case.status}:
         raise RuntimeError(f"{case.name}: got {client.statuses}, not {case.status}")
     wait_until(lambda: not server.get("/get_load").json()[0]["num_reqs"])
     alone += [small_seconds(server, case.small) for _ in range(2)]

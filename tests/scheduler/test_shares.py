@@ -39,6 +39,14 @@ def test_one_request_passes_the_many_of_other_calls(make_rig, calls, prompt, new
     assert len(steps_to_end(rig, request("small", text(20), 4))) <= 5
 
 
+def test_one_request_waits_for_only_the_first_of_a_calls_long_prompts(make_rig):
+    rig = make_rig(512)
+    rig.submit(*(request(f"many {i}", text(255), 1, call="many") for i in range(12)))
+    rig.turn()
+    steps = steps_to_end(rig, request("small", text(20), 1))
+    assert sum(tokens_of(step, "many") for step in steps) <= 512
+
+
 @pytest.mark.parametrize("options", [{}, {"runs_ahead": True}, {"max_steps_in_flight": 2}])
 @pytest.mark.parametrize(("pages", "slots"), [(256, 4), (12, 32)])
 def test_a_call_gives_up_slots_and_pages_and_loses_nothing(make_rig, pages, slots, options):
@@ -74,8 +82,8 @@ def test_steady_traffic_does_not_starve_a_large_call(make_rig):
 def test_the_replies_of_a_call_take_turns_while_another_runs(make_rig):
     rig = make_rig(2000, max_running_requests=1000)
     submit_call(rig, "many", 500, prompt=1, new=15)
-    rig.turn(6)
-    assert len(rig.runner.steps[-1]) == 384
+    rig.turn(10)
+    assert len(rig.runner.steps[-1]) == 192
     steps = steps_to_end(rig, request("small", text(4), 18))
     assert [tokens_of(step, "many") for step in steps] == [28] * 18
     turns = Counter(work.key for step in steps for work in step)

@@ -29,6 +29,7 @@ from treadle.system import available_memory, limit_growth, prefer_as_oom_victim
 
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
 _LEAST_GROWTH_BYTES = 64 * 2**20  # the threads' stacks count as growth
+_LEAST_TURN_SECONDS = 0.001  # or all the jobs of a grammar that is not yet timed would go first
 _SLOW_SECONDS = 0.01  # masks that take longer have their own thread, as none can be interrupted
 
 
@@ -59,10 +60,12 @@ class _FairQueue:
         Thread(target=self._run, daemon=True).start()
 
     def put(self, grammar: _Grammar, job: Callable[[], None]) -> None:
-        grammar.turns[self] = max(self._turn, grammar.turns.get(self, 0)) + grammar.seconds
+        seconds = max(grammar.seconds, _LEAST_TURN_SECONDS)
+        grammar.turns[self] = max(self._turn, grammar.turns.get(self, 0)) + seconds
         self._jobs.put((grammar.turns[self], next(self._arrivals), job))
 
     def _run(self) -> None:
+        os.nice(5)  # of this thread alone: steps, which everybody waits for, get the cores first
         try:
             while True:
                 self._turn, _, job = self._jobs.get()

@@ -17,6 +17,7 @@ class Limits:
     prompt_tokens_beside_decodes: int  # every stream waits for such a step
     free_tokens: int  # drafts fill a step up to this size only
     call_tokens: int  # for one call in a step, which a request that arrives must wait for
+    call_tokens_of_many: int  # of one with several replies, whose tokens are also sampled
     call_tokens_beside_others: int
     attention_parity: int
     draft_tokens: int  # per request; 0 is no speculation
@@ -36,6 +37,7 @@ class Limits:
             prompt_tokens_beside_decodes=min(given or ample, prompt_tokens),
             free_tokens=min(runner.free_tokens_per_step, args.max_tokens),
             call_tokens=max(6 * ample, given),
+            call_tokens_of_many=max(3 * ample, given),
             call_tokens_beside_others=max(3 * ample // 8, given),
             attention_parity=runner.attention_parity,
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,

@@ -35,7 +35,7 @@ from treadle.scheduler.limits import Limits, check_queue_room
 from treadle.scheduler.outbox import Outbox, failure_of
 from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
-from treadle.scheduler.shares import level
+from treadle.scheduler.shares import levels
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.waiting_queue import WaitingQueue
 from treadle.telemetry.live_values import read_live_values
@@ -247,7 +247,7 @@ class Scheduler:
             for request in requests:
                 self._outbox.open(request, failure_of(error))
             return
-        self._enqueue_ready([self._accept(r, i if r.call else 0) for i, r in enumerate(requests)])
+        self._enqueue_ready([*map(self._accept, requests, levels(requests, self._limits.requests))])
 
     def _check_room(self, new: int) -> None:
         limit = self.server_args.max_queued_requests
@@ -268,10 +268,10 @@ class Scheduler:
         if self._router:
             self._router.report(len(self._open), *self._queue_state())
 
-    def _accept(self, request: TokenizedRequest, place: int) -> Sequence:
+    def _accept(self, request: TokenizedRequest, level: int) -> Sequence:
         sequence = Sequence(request, self._limits.context, self._cache.root)
         sequence.rank = self.rank_request(request)
-        sequence.level = level(place, self._limits.requests)
+        sequence.level = level
         self._open[request.key] = self._compiling[request.key] = sequence
         self._outbox.open(request)
         return sequence

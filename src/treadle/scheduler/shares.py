@@ -2,23 +2,29 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
+from treadle.messages import TokenizedRequest
 from treadle.scheduler.limits import Limits
 from treadle.scheduler.sequence import Sequence
 
 _SHARES = 4  # a call may keep one part in this many of the slots, and of the pages
 _MOST_TOGETHER = 8
+_TOKENS_PER_PLACE = 32  # a long prompt holds the queue up as several short ones do
 _TOKENS_PER_NEIGHBOUR = 4  # a step that many requests share is long anyway
 _MOST_PROMPT_WEIGHT = 6  # smaller chunks would spend their time on reading K and V
 _BIASES_PER_TOKEN = 8192  # entries of `logit_bias` that cost a draw about as much as a token does
 _DECODE_ATTENTION = 6  # how much more it costs than a prompt token's, which shares its reads
 
 
-def level(place: int, slots: int) -> int:
-    """Of the sequence at this place in its call: 0 for the first few, then 1 more per doubling."""
-    return (place // min(_MOST_TOGETHER, max(1, slots // _SHARES))).bit_length()
+def levels(requests: Iterable[TokenizedRequest], slots: int) -> Iterator[int]:
+    """Of one call's replies: 0 for the first few, then 1 more per doubling."""
+    together, places, prompt = min(_MOST_TOGETHER, max(1, slots // _SHARES)), 0, None
+    for request in requests:
+        yield (places // together).bit_length() if request.call else 0
+        is_new, prompt = request.input_ids is not prompt, request.input_ids
+        places += max(1, is_new * len(prompt) // _TOKENS_PER_PLACE)
 
 
 def over_share(running: Collection[Sequence], slots: int, pages: int) -> set[str]:
@@ -45,7 +51,8 @@ class StepShares:
         """The sequences of a call take turns if they are too many."""
         left_out: set[Sequence] = set()
         for call, members in _by_call(ready).items():
-            share, spent = self._share(self._running.others(call)), 0.0
+            others = self._running.others(call)
+            share, spent = self._share(others, has_many=True), 0.0
             members.sort(key=lambda sequence: -sequence.steps_left_out)
             for sequence in members:
                 if spent < share:
@@ -65,19 +72,21 @@ class StepShares:
         if call not in self._prompt_shares:
             others = self._running.others(call)
             has_streams = others > self._prefilling.others(call)
-            share = self._share(others if has_streams else 0)
+            share = self._share(others if has_streams else 0, has_many=bool(sequence.request.call))
             self._prompt_shares[call] = max(share - self._decode_costs[call], share / 4)
         weight = min(1 + self._attention(sequence), _MOST_PROMPT_WEIGHT)
+        weight += sequence.score_from is not None  # every position goes through the head
         tokens = min(wanted, max(0, math.ceil(self._prompt_shares[call] / weight)))
         self._prompt_shares[call] -= tokens * weight + _biases(sequence) * (
             tokens == sequence.remaining
         )
         return tokens
 
-    def _share(self, neighbours: int) -> int:
+    def _share(self, neighbours: int, *, has_many: bool) -> int:
         limits = self._limits
+        alone = limits.call_tokens_of_many if has_many else limits.call_tokens
         beside = limits.call_tokens_beside_others + _TOKENS_PER_NEIGHBOUR * neighbours
-        return beside if neighbours else limits.call_tokens
+        return beside if neighbours else alone
 
     def _attention(self, sequence: Sequence) -> float:
         return sequence.planned / self._limits.attention_parity

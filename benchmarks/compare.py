@@ -4,16 +4,30 @@ It sets the peers up, which needs an x86-64 machine with cmake and a compiler. R
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import astuple
+from itertools import product
 from pathlib import Path
 
 from benchmarks import engines
 from benchmarks.ceiling import Machine
 from benchmarks.engines import MODELS, PEERS, PRECISIONS
-from benchmarks.tuning import WORKLOADS, Contender, Rates, Trials, contenders, rates_of, rounds
+from benchmarks.tuning import (
+    QUICK,
+    WORKLOADS,
+    Contender,
+    Entrant,
+    Outcome,
+    Rates,
+    alternate,
+    contenders,
+    outcome,
+    rates_of,
+)
 from treadle.backends.counting import cache_costs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.cli.workloads import Workload
@@ -28,12 +42,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", default=CASES, help=f"default: {' '.join(CASES)}")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/treadle-peers")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="of single and prefill")
+    parser.add_argument("--repeats", type=int, default=2, help="of single and prefill")
     parser.add_argument("--starts", type=int, default=5, help="launches timed, of the first case")
     parser.add_argument("--kl-chunks", type=int, default=4, help="of 512 tokens; 0 skips KL")
-    parser.add_argument("--openvino-groups", nargs="+", type=int, default=[0, 32, 128])
+    parser.add_argument("--openvino-groups", nargs="+", type=int, default=[32, 128, 256])
     parser.add_argument("--llama-batches", nargs="+", type=int, default=[128, 512])
-    parser.add_argument("--json", type=Path, help="write every setting's rates here")
     return parser.parse_args()
 
 
@@ -56,35 +69,50 @@ def ceilings(machine: Machine, case: str, weight_bytes: int, workload: Workload)
     return rates_of(workload, prompts + decoding, prompts)
 
 
-def print_rates(case: str, entrants: list[Trials], ceiling: Rates) -> None:
-    for name, most in ceiling.items():
-        ours, *peers = (each.best(name) for each in entrants)
-        columns = "".join(f"{each.contender.name:>11}{each.best(name):>8.2f}" for each in entrants)
-        shares = f"{ours / max(peers):.2f}x, {ours / most:.0%} of the ceiling"
-        print(f"{case:14}{name:13}{columns}  {shares}", flush=True)
+def print_workload(
+    args: argparse.Namespace, cases: list[str], workload: Workload, chosen: dict[str, int]
+) -> None:
+    """For cases that share their peers. `chosen` has the peers' settings that prefill best."""
+    fields = {case: list(contenders(args, case)) for case in cases}
+    peers = {peer.key: peer for field in fields.values() for peer in field[1:]}
+    outcomes: dict[tuple[str, str, str], list[Outcome]] = defaultdict(list)
+    is_quick, machines = workload.name in QUICK, []
+    with ExitStack() as stack:
+        servers = {case: stack.enter_context(f[0].start(0, workload)) for case, f in fields.items()}
+        ours = {case: Entrant(servers[case], fields[case][0].model, workload) for case in cases}
+        for key, peer in peers.items():
+            machines.append(Machine.measure())
+            rivals = {case: ours[case] for case in cases if key in [p.key for p in fields[case]]}
+            for setting in peer.settings if is_quick else [chosen.get(key, peer.settings[-1])]:
+                with peer.start(setting, workload) as engine:
+                    theirs = Entrant(engine, peer.model, workload)
+                    alternate(list(rivals.values()), theirs, args.repeats if is_quick else 1)
+                for case, name in product(rivals, theirs.runs[0]):
+                    outcomes[case, name, key].append(outcome(ours[case], theirs, name, setting))
+        weights = {case: servers[case].post("/server_info")["weight_bytes"] for case in cases}
+    machine = Machine(*map(max, zip(*map(astuple, machines), strict=True)))
+    print(machine)
+    for (case, name, key), found in outcomes.items():
+        least = min(found)
+        if name == "prefill":
+            chosen[key] = least.setting
+        best = max(run[name] for run in ours[case].runs)
+        share = best / ceilings(machine, case, weights[case], workload)[name]
+        print(
+            f"{case:14}{name:13}{least.ours:7.2f} against {least.theirs:7.2f} of {peers[key].name} "
+            f"at {least.setting}: {least.ratio:.2f}x; best {best:.2f}, {share:.0%} of the ceiling",
+            flush=True,
+        )
 
 
 def print_speeds(args: argparse.Namespace) -> None:
-    """A shared host's speed drifts, so the figures of one ratio are taken close together."""
-    trials: dict[str, Trials] = {}
-    for names in rounds(args.workloads):
-        done = set()  # a peer's file may serve two cases
-        for case in args.cases:
-            machine = Machine.measure()
-            entrants = [
-                trials.setdefault(each.key, Trials(each)) for each in contenders(args, case)
-            ]
-            for each in entrants:
-                if each not in done:
-                    each.run(names, args.repeats)
-            done.update(entrants)
-            print(machine)
-            for name in names:
-                ceiling = ceilings(machine, case, entrants[0].weight_bytes, WORKLOADS[name])
-                print_rates(case, entrants, ceiling)
-            if args.json:
-                settings = {key: each.tried for key, each in trials.items()}
-                args.json.write_text(json.dumps(settings, indent=1))
+    by_file: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for case in args.cases:
+        size, precision = case.split(":")
+        by_file[size, PRECISIONS[precision].gguf].append(case)
+    chosen: dict[str, int] = {}
+    for cases, name in product(by_file.values(), args.workloads):
+        print_workload(args, cases, WORKLOADS[name], chosen)
 
 
 def print_startup(args: argparse.Namespace, case: str) -> None:

@@ -1,10 +1,12 @@
-"""The engines of a comparison, each at the best of its settings."""
+"""The engines of a comparison, their settings, and how they take turns."""
 
 import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 from benchmarks import engines
 from benchmarks.engines import MODELS, PRECISIONS, Engine, prompt_source
@@ -12,7 +14,7 @@ from treadle.cli import workloads
 from treadle.cli.workloads import WARM_UP, Workload
 
 WORKLOADS = workloads.WORKLOADS | {"long": Workload("long", 1, 1, 0, 7000, 128)}
-_QUICK = ("single", "prefill")  # run at every setting; the others at the one that prefills best
+QUICK = ("single", "prefill")  # run at every setting; the others at the one that prefills best
 
 Rates = dict[str, float]
 
@@ -55,39 +57,41 @@ def rates_of(workload: Workload, seconds: float, first_token_seconds: float) -> 
     return {workload.name: workload.requests * (each or workload.output_tokens) / seconds}
 
 
-class Trials:
-    """What a contender has reached so far, at each of its settings."""
+class Entrant:
+    """A running engine, and its rates on each run of one workload."""
 
-    def __init__(self, contender: Contender) -> None:
-        self.contender, self.weight_bytes = contender, 0
-        self.tried: dict[int, Rates] = {setting: {} for setting in contender.settings}
+    def __init__(self, engine: Engine, model: str, workload: Workload) -> None:
+        self._engine, self._workload = engine, workload
+        # No prompt comes twice, so none is found in a cache.
+        self._source = prompt_source(model, list(WORKLOADS).index(workload.name) + 2)
+        self.runs: list[Rates] = []
+        engine.run(WARM_UP, prompt_source(model, -1))
 
-    def run(self, names: list[str], repeats: int) -> None:
-        is_quick, model = names[0] in _QUICK, self.contender.model
-        best = max(self.tried, key=lambda setting: self.tried[setting].get("prefill", 0))
-        for setting in self.tried if is_quick else [best]:
-            with self.contender.start(setting, WORKLOADS[names[0]]) as engine:
-                engine.run(WARM_UP, prompt_source(model, -1))
-                if self.contender.name == "Treadle":
-                    self.weight_bytes = engine.post("/server_info")["weight_bytes"]
-                for name in names:
-                    times = repeats if is_quick else 1
-                    self.tried[setting] |= _median_rates(engine, model, name, times)
-
-    def best(self, name: str) -> float:
-        return max(rates.get(name, 0) for rates in self.tried.values())
+    def run(self) -> None:
+        result = self._engine.run(self._workload, self._source)
+        first_token = result["first_token_ms"]["median"] / 1000
+        self.runs.append(rates_of(self._workload, result["seconds"][0], first_token))
 
 
-def rounds(names: list[str]) -> list[list[str]]:
-    """The workloads that one launch of an engine runs."""
-    quick = [name for name in names if name in _QUICK]
-    return [quick] * bool(quick) + [[name] for name in names if name not in _QUICK]
+class Outcome(NamedTuple):
+    """Of one rate, against one peer at one setting."""
+
+    ratio: float
+    ours: float
+    theirs: float
+    setting: int
 
 
-def _median_rates(engine: Engine, model: str, name: str, times: int) -> Rates:
-    # The same prompts for every engine, and none that its cache has seen.
-    workload, source = WORKLOADS[name], prompt_source(model, list(WORKLOADS).index(name) + 2)
-    runs = [engine.run(workload, source) for _ in range(times)]
-    seconds = statistics.median(run["seconds"][0] for run in runs)
-    first_token = statistics.median(run["first_token_ms"]["median"] for run in runs) / 1000
-    return rates_of(workload, seconds, first_token)
+def alternate(ours: list[Entrant], peer: Entrant, repeats: int) -> None:
+    """A shared host's speed drifts, so each of a peer's runs lies between two of Treadle's."""
+    for entrant in [each for each in ours if not each.runs] + [peer, *ours] * repeats:
+        entrant.run()
+
+
+def outcome(ours: Entrant, peer: Entrant, name: str, setting: int) -> Outcome:
+    """Of the runs that have just alternated."""
+    theirs = [run[name] for run in peer.runs]
+    around = [run[name] for run in ours.runs[-len(theirs) - 1 :]]
+    beside = [statistics.geometric_mean(pair) for pair in pairwise(around)]
+    our_rate, their_rate = statistics.median(beside), statistics.median(theirs)
+    return Outcome(our_rate / their_rate, our_rate, their_rate, setting)

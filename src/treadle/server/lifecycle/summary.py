@@ -25,12 +25,11 @@ def summary_lines(
     info = scheduler_infos[0]
     kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
     precision = args.quantization or ("weights as stored" if args.dtype == "auto" else args.dtype)
-    if args.kv_cache_dtype.startswith("int"):
-        precision += f", {args.kv_cache_dtype} KV"
+    kv_type = f", {args.kv_cache_dtype} KV" if args.kv_cache_dtype.startswith("int") else ""
     times = list(marks.values())
     phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
     lines = [
-        f"Model: {args.model_name}, {precision}{kernels}, threads: {args.threads}",
+        f"Model: {args.model_name}, {precision}{kv_type}{kernels}, threads: {args.threads}",
         f"Limits: context {args.context_length}, KV pool {args.max_total_tokens} tokens, "
         f"{args.max_running_requests} requests at once, {args.max_tokens} tokens per step",
         f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",

@@ -39,7 +39,8 @@ def subject(key, prompt_start=1, **fields):
 
 
 def run_alone(runner):
-    rig = Rig(PAGES, Recording(runner), disable_radix_cache=True)
+    """The reference, with the whole prompt in one step."""
+    rig = Rig(PAGES, Recording(runner), disable_radix_cache=True, chunked_prefill_size=1024)
     for key in SAMPLINGS:
         rig.run(subject(key))
     rig.close()

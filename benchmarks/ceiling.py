@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.engines import PEERS
+from benchmarks.engines import PEERS, Precision
 from treadle.backends.counting import CountingPacker
 from treadle.backends.interface import StoredMatrix
 from treadle.cli.workloads import Workload
@@ -19,6 +19,7 @@ from treadle.planner.dry_run import DryRun
 class Machine:
     read_gb_s: float
     fp32_gflop_s: float
+    bf16_gflop_s: float
     int8_gop_s: float
     threads: int
 
@@ -35,12 +36,12 @@ class Machine:
         workload: Workload,
         config: ModelConfig,
         weight_bytes: int,
+        precision: Precision,
         kv_bytes_per_token: float = 0,
-        *,
-        quantized: bool,
     ) -> tuple[float, float]:
         """For the prompts, bound by arithmetic; and for decoding, by that or by reading memory."""
-        ops_per_second = 1e9 * (self.int8_gop_s if quantized else self.fp32_gflop_s)
+        in_floats = self.bf16_gflop_s if precision.arithmetic == "bfloat16" else self.fp32_gflop_s
+        ops_per_second = 1e9 * (self.int8_gop_s if precision.is_quantized else in_floats)
         counts = _Parameters()
         DryRun(config).load(Shard(), counts)
         unused = _unused_expert_parameters(config)

@@ -64,7 +64,7 @@ def ceilings(machine: Machine, case: str, weight_bytes: int, workload: Workload)
     config, held = load_model_config(fetch_metadata(MODELS[size])), PRECISIONS[precision]
     kv_bytes = cache_costs(config.layer_caches, "cpu", "auto").per_token
     prompts, decoding = machine.least_seconds(
-        workload, config, weight_bytes, kv_bytes * held.kv_share, quantized=held.is_quantized
+        workload, config, weight_bytes, held, kv_bytes * held.kv_share
     )
     return rates_of(workload, prompts + decoding, prompts)
 

@@ -44,8 +44,9 @@ def measure_shape(name: str, precision: str, machine: Machine) -> None:
             weight_bytes = engine.post("/server_info")["weight_bytes"]
             for load in LOADS:
                 seconds = engine.run(load, source)["seconds"][0]
-                quantized = PRECISIONS[precision].is_quantized
-                least = sum(machine.least_seconds(load, config, weight_bytes, quantized=quantized))
+                least = sum(
+                    machine.least_seconds(load, config, weight_bytes, PRECISIONS[precision])
+                )
                 tokens = max(load.prompt_tokens, load.output_tokens)
                 report.append(f"{load.name} {tokens / seconds:.1f} tok/s ({least / seconds:.0%})")
     print(f"{name}, {weight_bytes / 1e6:.0f} MB: {', '.join(report)}", flush=True)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.scheduler.fake_runner import FakeRunner
 from tests.scheduler.rig import continuation, request, text
-from treadle.messages import Cancel, Grammar
+from treadle.messages import Cancel, Grammar, TextOptions
 from treadle.scheduler import radix_cache, resume_points
 
 
@@ -77,6 +77,22 @@ def test_steady_traffic_does_not_starve_a_large_call(make_rig):
             rig.submit(request(f"{step}.{i}", text(4), 2))
         rig.turn()
     assert all(rig.has_ended(f"many {i}") for i in range(6))
+
+
+@pytest.mark.parametrize(
+    ("fields", "turns"),
+    [
+        ({"sampling": {"grammar": Grammar(source="any")}}, 14),
+        ({"sampling": {"logit_bias": dict.fromkeys(range(16384), 1.0)}}, 10),
+        ({"text": TextOptions(stop_regex=list("abcdefghijklmnop"))}, 6),
+    ],
+)
+def test_replies_that_cost_more_to_draw_get_fewer_turns(make_rig, fields, turns):
+    rig = make_rig(2000, max_running_requests=1000)
+    submit_call(rig, "many", 100, prompt=1, new=15, **fields)
+    rig.turn(5)
+    steps = steps_to_end(rig, request("small", text(4), 8))
+    assert max(tokens_of(step, "many") for step in steps[1:]) == turns
 
 
 def test_the_replies_of_a_call_take_turns_while_another_runs(make_rig):

@@ -15,6 +15,7 @@ _TOKENS_PER_PLACE = 32  # a long prompt holds the queue up as several short ones
 _TOKENS_PER_NEIGHBOUR = 4  # a step that many requests share is long anyway
 _MOST_PROMPT_WEIGHT = 6  # smaller chunks would spend their time on reading K and V
 _BIASES_PER_TOKEN = 8192  # entries of `logit_bias` that cost a draw about as much as a token does
+_PATTERNS_PER_TOKEN = 4  # likewise, of `stop_regex`
 _DECODE_ATTENTION = 6  # how much more it costs than a prompt token's, which shares its reads
 
 
@@ -56,7 +57,7 @@ class StepShares:
             members.sort(key=lambda sequence: -sequence.steps_left_out)
             for sequence in members:
                 if spent < share:
-                    spent += 1 + _DECODE_ATTENTION * self._attention(sequence) + _biases(sequence)
+                    spent += 1 + _DECODE_ATTENTION * self._attention(sequence) + _upkeep(sequence)
                     sequence.steps_left_out = 0
                 else:
                     sequence.steps_left_out += 1
@@ -77,9 +78,8 @@ class StepShares:
         weight = min(1 + self._attention(sequence), _MOST_PROMPT_WEIGHT)
         weight += sequence.score_from is not None  # every position goes through the head
         tokens = min(wanted, max(0, math.ceil(self._prompt_shares[call] / weight)))
-        self._prompt_shares[call] -= tokens * weight + _biases(sequence) * (
-            tokens == sequence.remaining
-        )
+        draws = tokens == sequence.remaining
+        self._prompt_shares[call] -= tokens * weight + draws * _upkeep(sequence)
         return tokens
 
     def _share(self, neighbours: int, *, has_many: bool) -> int:
@@ -115,8 +115,11 @@ def _by_call(sequences: Collection[Sequence]) -> dict[str, list[Sequence]]:
     return calls
 
 
-def _biases(sequence: Sequence) -> int:
-    return len(sequence.request.sampling.logit_bias) // _BIASES_PER_TOKEN
+def _upkeep(sequence: Sequence) -> int:
+    """What a drawn token costs besides its forward pass, here or in a process on the same cores."""
+    sampling, text = sequence.request.sampling, sequence.request.text
+    patterns = len(text.stop_regex) // _PATTERNS_PER_TOKEN if text else 0
+    return len(sampling.logit_bias) // _BIASES_PER_TOKEN + patterns + bool(sampling.grammar)
 
 
 def _holds_more(sequences: list[Sequence], pages: int) -> bool:

@@ -76,17 +76,17 @@ def print_workload(
     fields = {case: list(contenders(args, case)) for case in cases}
     peers = {peer.key: peer for field in fields.values() for peer in field[1:]}
     outcomes: dict[tuple[str, str, str], list[Outcome]] = defaultdict(list)
-    is_quick, machines = workload.name in QUICK, []
+    is_quick, machines = workload.name in QUICK, [Machine.measure()]
     with ExitStack() as stack:
         servers = {case: stack.enter_context(f[0].start(0, workload)) for case, f in fields.items()}
         ours = {case: Entrant(servers[case], fields[case][0].model, workload) for case in cases}
         for key, peer in peers.items():
-            machines.append(Machine.measure())
             rivals = {case: ours[case] for case in cases if key in [p.key for p in fields[case]]}
             for setting in peer.settings if is_quick else [chosen.get(key, peer.settings[-1])]:
                 with peer.start(setting, workload) as engine:
                     theirs = Entrant(engine, peer.model, workload)
                     alternate(list(rivals.values()), theirs, args.repeats if is_quick else 1)
+                machines.append(Machine.measure())
                 for case, name in product(rivals, theirs.runs[0]):
                     outcomes[case, name, key].append(outcome(ours[case], theirs, name, setting))
         weights = {case: servers[case].post("/server_info")["weight_bytes"] for case in cases}

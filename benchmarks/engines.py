@@ -150,10 +150,11 @@ class OpenVino(Engine):
     ) -> None:
         folder = cache / "ov" / f"{Path(model).name}-{weights}"
         kv_type = "u8" if workload.name == "long" else "f16"
+        cache_gb = 4 if workload.shared_tokens else 2  # a burst holds a cold prefix once a stream
         command = [cache / "ov-run/bin/python", PEERS / "openvino_worker.py", folder, kv_type]
         start = time.perf_counter()
         self.process = subprocess.Popen(
-            [*command, str(activation_group)],
+            [*command, str(activation_group), str(cache_gb)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

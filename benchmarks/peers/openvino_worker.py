@@ -21,9 +21,9 @@ def greedy(tokens: int) -> genai.GenerationConfig:
     return genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True, apply_chat_template=False)
 
 
-def main(folder: str, kv_type: str, activation_group: str) -> None:
+def main(folder: str, kv_type: str, activation_group: str, cache_gb: str) -> None:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size = 2
+    scheduler.cache_size = int(cache_gb)
     scheduler.max_num_seqs = 16
     scheduler.max_num_batched_tokens = 256
     scheduler.enable_prefix_caching = True

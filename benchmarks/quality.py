@@ -41,8 +41,7 @@ class Reference:
         """Its divergence, and its bytes of weights."""
         model = str(file or self._model)
         config, pages = load_model_config(fetch_metadata(model)), CHUNK // PAGE_SIZE
-        kv_dtype = "float16" if precision == "bfloat16" else "int16"  # as `auto` chooses
-        pools = Pools(pages, kv_dtype=kv_dtype)
+        pools = Pools(pages, kv_dtype="int16")  # as `auto` chooses
         backend = CpuBackend(config.layer_caches, pools, THREADS, precision)
         backend.load(model_builder(config, model, None))
         divergences = []

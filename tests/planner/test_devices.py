@@ -152,7 +152,7 @@ assert not {"torch", "triton", "numpy"} & sys.modules.keys()
 
 
 @pytest.mark.parametrize("kernels", _native.usable_kernels())
-def test_quantized_weights_get_an_integer_cache_where_that_is_faster(model, monkeypatch, kernels):
+def test_rounded_weights_get_an_integer_cache_where_that_is_faster(model, monkeypatch, kernels):
     monkeypatch.setenv("TREADLE_CPU_KERNELS", kernels)
 
     def chosen(**flags):
@@ -160,4 +160,5 @@ def test_quantized_weights_get_an_integer_cache_where_that_is_faster(model, monk
 
     assert chosen() == chosen(quantization="int8", kv_cache_dtype="float16") == "float16"
     is_x86 = kernels not in ("portable", "neon", "i8mm")
-    assert chosen(quantization="int4") == ("int16" if is_x86 else "float16")
+    rounded = "int16" if is_x86 else "float16"
+    assert chosen(quantization="int4") == chosen(dtype="bfloat16") == rounded

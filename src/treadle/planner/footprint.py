@@ -77,7 +77,8 @@ def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:
 
 
 def default_kv_dtype(args: ServerArgs, model: ModelConfig) -> Literal["float16", "int16"]:
-    is_rounded = args.quantization or (model.raw.gguf and has_quantized_file(args, model))
+    is_asked_to_round = args.quantization or args.dtype == "bfloat16"
+    is_rounded = is_asked_to_round or (model.raw.gguf and has_quantized_file(args, model))
     return "int16" if is_rounded and has_int16_products() else "float16"
 
 

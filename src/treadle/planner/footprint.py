@@ -6,6 +6,7 @@ from typing import Literal
 from treadle.args.server_args import ServerArgs
 from treadle.backends.counting import CountingPacker, cache_costs
 from treadle.backends.cpu.kernels import has_int16_products
+from treadle.backends.cpu.packer import precision_of
 from treadle.backends.formats import FORMATS
 from treadle.models.config import ModelConfig
 from treadle.models.shard import Shard
@@ -77,8 +78,8 @@ def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:
 
 
 def default_kv_dtype(args: ServerArgs, model: ModelConfig) -> Literal["float16", "int16"]:
-    is_asked_to_round = args.quantization or args.dtype == "bfloat16"
-    is_rounded = is_asked_to_round or (model.raw.gguf and has_quantized_file(args, model))
+    precision = precision_of(args.quantization, args.dtype)
+    is_rounded = precision or (model.raw.gguf and has_quantized_file(args, model))
     return "int16" if is_rounded and has_int16_products() else "float16"
 
 

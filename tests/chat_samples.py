@@ -113,6 +113,10 @@ PARTS_ONLY = """
 {%- for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}
 {%- endfor %}"""
 
+HARMONY_MARKERS = [
+    f"<|{word}|>" for word in ("start", "channel", "constrain", "message", "end", "call", "return")
+]
+
 
 def write_tokenizer_with_markers(folder):
     """SmolLM2's, with markers as single tokens: Qwen's not special, Llama's and Mistral's so."""
@@ -122,6 +126,7 @@ def write_tokenizer_with_markers(folder):
     tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"])
     tokenizer.add_special_tokens(["<|tool_call>", "<tool_call|>", '<|"|>'])
     tokenizer.add_special_tokens(["<|channel>", "<channel|>"])
+    tokenizer.add_special_tokens(HARMONY_MARKERS)
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
     return tokenizer.get_vocab_size()

@@ -61,7 +61,7 @@ class TextOptions(Struct, omit_defaults=True, kw_only=True):
     skip_special_tokens: bool = True
     # A completion continues the prompt's text, first space included; a chat reply starts afresh.
     continues_prompt: bool = True
-    reasoning_tags: tuple[str, str] | None = None  # stops do not apply from one to the other
+    reasoning_tags: tuple[str, ...] | None = None  # no stops from the first to any of the others
     starts_in_reasoning: bool = False
 
 

@@ -12,9 +12,10 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.chat_samples import WEATHER, write_tokenizer_with_markers
 from treadle.chat.conversation import Tool, ToolCall
-from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.chat.formats import Gemma4, Harmony, Hermes, Llama3, Mistral, MistralList, QwenXml
 from treadle.chat.parsers.constraint import grammar_frame
-from treadle.chat.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
+from treadle.chat.parsers.reply import ReplyParser
+from treadle.chat.parsers.syntax import REASONING_TAGS, ReplySyntax
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import RequestError
 from treadle.frontend.constraints import compile_grammar
@@ -182,3 +183,46 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(checker):
     assert checker.allows(matcher, call(Hermes(), "f", tags=["a"]))
     with pytest.raises(RequestError, match="uniqueItems"):
         checker.matcher(syntax_of(Hermes(), tool, strict=True), must_call=True)
+
+
+NEXT = "<|end|><|start|>assistant"
+THOUGHT, PREAMBLE = (
+    f"<|channel|>{it}<|message|>Hm, {{n}}.{NEXT}" for it in ("analysis", "commentary")
+)
+FINAL, CITY = "<|channel|>final<|message|>", '{"city": "Oslo"}'
+CALL = f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{CITY}"
+CALL_BY_ROLE = f" to=functions.get_weather<|channel|>commentary json<|message|>{CITY}"
+TYPED_ANSWER = '<|channel|>final <|constrain|>json<|message|>{"n": 1}'
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "allowed", "refused"),
+    [
+        (
+            {},
+            {"must_call": True},
+            [CALL, THOUGHT + CALL, THOUGHT + CALL_BY_ROLE],
+            [f"{FINAL}No.", THOUGHT, CALL.replace("city", "town"), CALL.replace("get_", "")],
+        ),
+        (
+            {"strict": True},
+            {},
+            [f"{THOUGHT}{FINAL}No.", THOUGHT * 2 + PREAMBLE + CALL, CALL_BY_ROLE],
+            [THOUGHT + CALL.replace("city", "town"), CALL_BY_ROLE.replace('"Oslo"', "1")],
+        ),
+        (
+            {},
+            {"json_schema": NUMBER},
+            [f'{FINAL}{{"n": 1}}', THOUGHT + TYPED_ANSWER, THOUGHT + CALL],
+            ['{"n": 1}', f"{THOUGHT}{FINAL}One.", PREAMBLE + TYPED_ANSWER],
+        ),
+        ({"starts_in_answer": True}, {"regex": "a+"}, ["aa"], [f"{FINAL}aa"]),
+        ({"starts_in_answer": True}, {"must_call": True}, [NEXT + CALL], [CALL, "aa"]),
+    ],
+)
+def test_harmony_holds_only_the_last_message_to_the_grammar(
+    checker, options, asked, allowed, refused
+):
+    syntax = syntax_of(Harmony(), message_format=Harmony(), **options)
+    matcher = checker.matcher(syntax, **asked)
+    assert [text for text in allowed + refused if checker.allows(matcher, text)] == allowed

@@ -9,8 +9,9 @@ import pytest
 from tests.chat.test_parsers import each_format, parse
 from treadle.chat.conversation import Tool, ToolCall, read_arguments
 from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
-from treadle.chat.parsers.reply import ASSUMED_TAGS, REASONING_TAGS, ReplyParser, ReplySyntax
+from treadle.chat.parsers.reply import ReplyParser
 from treadle.chat.parsers.scanner import Scanner
+from treadle.chat.parsers.syntax import ASSUMED_TAGS, REASONING_TAGS, ReplySyntax
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 STRINGS = {"type": "array", "items": STRING}

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tests.chat_samples import WEATHER
 from treadle.chat.conversation import Tool, ToolCall, read_arguments
 from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
-from treadle.chat.parsers.reply import REASONING_TAGS, ReplyParser, ReplySyntax
+from treadle.chat.parsers.reply import ReplyParser
+from treadle.chat.parsers.syntax import REASONING_TAGS, ReplySyntax
 
 THINK = REASONING_TAGS["qwen3"]
 FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4()]

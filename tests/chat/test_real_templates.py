@@ -22,6 +22,8 @@ NOT_FOR_CHAT = re.compile(r"-tts|-ASR|translategemma|firefunction")
 SEEDS = 16
 GEMMA_4, NEMO = "google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"
 HERMES_3, QWEN_3_5 = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "Qwen3.5-4B"
+GPT_OSS = "openai-gpt-oss-120b"
+HARMONY = GPT_OSS, "llm-jp-llm-jp-4.1-8b-thinking"
 TOOLS = [Tool(WEATHER)]
 
 
@@ -145,6 +147,8 @@ def test_well_formed_conversations_are_rendered_as_by_transformers(templates):
         for turns, tools in cases:
             expected = template.reference(turns, tools)
             texts = [turn.content for turn in turns if turn.content]
+            if template.name in HARMONY and any(it.content and it.tool_calls for it in turns):
+                continue  # the template would take the text for reasoning, or refuse it
             if (
                 all(text in expected for text in texts)
                 and sorted(texts, key=expected.index) == texts
@@ -239,7 +243,10 @@ def test_loading_a_deferred_tool_changes_only_the_tail(templates):
         ("muse-spark", "max", "high"),  # which ignores them
         ("deepseek-ai-DeepSeek-V4", "xhigh", "max"),
         ("deepseek-ai-DeepSeek-V4", "low", "medium"),
-        ("openai-gpt-oss-120b", "low", "low"),
+        (GPT_OSS, "low", "low"),
+        (GPT_OSS, "none", "low"),  # which would print any word
+        (GPT_OSS, "xhigh", "high"),
+        (GPT_OSS, "default", "medium"),
     ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(templates, name, asked, taken):

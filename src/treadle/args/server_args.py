@@ -191,11 +191,21 @@ class ServerArgs:
         False, "turn chat markers inside messages into control tokens, as transformers does"
     )
     tool_call_parser: Literal[
-        "auto", "none", "hermes", "qwen", "qwen25", "qwen3_coder", "gemma4", "llama3", "mistral"
+        "auto",
+        "none",
+        "hermes",
+        "qwen",
+        "qwen25",
+        "qwen3_coder",
+        "gemma4",
+        "llama3",
+        "mistral",
+        "gpt-oss",
+        "openai",
     ] = _chat("auto", "the model's tool-call format; auto reads it from the chat template")
-    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3", "gemma4", "mistral"] = _chat(
-        "auto", "the model's reasoning format; auto reads it from the chat template"
-    )
+    reasoning_parser: Literal[
+        "auto", "none", "deepseek-r1", "qwen3", "gemma4", "mistral", "gpt-oss", "openai_gptoss"
+    ] = _chat("auto", "the model's reasoning format; auto reads it from the chat template")
 
     host: str = _server("127.0.0.1", "the address to listen on")
     port: int = _server(

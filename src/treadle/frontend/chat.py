@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 from treadle.chat.conversation import Chat
 from treadle.chat.parsers.constraint import grammar_frame
 from treadle.chat.parsers.pieces import Piece
-from treadle.chat.parsers.reply import ReplyParser, ReplySyntax
+from treadle.chat.parsers.reply import ReplyParser
+from treadle.chat.parsers.syntax import ReplySyntax
 from treadle.chat.templates import Prompt, TemplateManager
 from treadle.errors import RequestError
 from treadle.frontend.constraints import GRAMMAR_KEYS, begun_answer
@@ -156,7 +157,12 @@ async def start_chat(
     )
     if not chat.separate_reasoning:
         syntax = replace(syntax, reasoning=None)
-    if syntax.reasoning:
+    if message_format := syntax.message_format:
+        added = manager.tokenizer.added_tokens
+        request.end_token_ids = [added[it] for it in message_format.end_tokens if it in added]
+        request.reasoning_tags = message_format.stop_tags
+        request.starts_in_reasoning = not syntax.starts_in_answer
+    elif syntax.reasoning:
         request.reasoning_tags = syntax.reasoning.open, syntax.reasoning.close
         request.starts_in_reasoning = syntax.starts_in_reasoning
     if any(map(templates.is_control_token, syntax.markers)):

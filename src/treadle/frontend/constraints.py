@@ -48,7 +48,7 @@ def begun_answer(chat: Chat, prompt: Prompt) -> str:
     text, syntax = chat.messages[-1].content, prompt.parsed_syntax
     if syntax.starts_in_reasoning:
         return ""
-    if syntax.reasoning:
+    if syntax.reasoning and not syntax.starts_in_answer:
         text = text.rpartition(syntax.reasoning.close)[2]
     return text if prompt.text.endswith(text.lstrip()) else text.rstrip()
 

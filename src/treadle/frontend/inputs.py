@@ -47,8 +47,9 @@ class GenerateInput:
     cache_salt: Annotated[str, Meta(max_length=2 * limits.MAX_NAME_CHARS + 1)] = ""
     is_chat: bool = False  # the reply starts afresh instead of continuing the prompt's text
     # The tags around reasoning, to which stops do not apply, and whether the prompt has opened it.
-    reasoning_tags: tuple[str, str] | None = None
+    reasoning_tags: tuple[str, ...] | None = None
     starts_in_reasoning: bool = False
+    end_token_ids: list[int] = field(default_factory=list)  # a chat format's, which count as EOS
     return_text: bool = True
     trace_headers: dict[str, str] = field(default_factory=dict)
     # The tokenizer manager sets it. It is no argument, so that nothing in a body can become it.

@@ -132,7 +132,7 @@ class Validator:
             rid="",
             reply_to="",
             input_ids=[],
-            sampling=self._sampling(params),
+            sampling=self._sampling(params, request),
             text=_text_options(params, request),
             stream=request.stream,
             custom_params=_custom_params(params.custom_params),
@@ -194,10 +194,10 @@ class Validator:
             code="context_length_exceeded",
         )
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
+    def _sampling(self, params: SamplingParams, request: GenerateInput) -> Sampling:
         stop_ids = token_ids(params.stop_token_ids, "stop_token_ids", self.vocab_size)
         if not params.ignore_eos:
-            stop_ids += self.eos_token_ids
+            stop_ids += [*self.eos_token_ids, *request.end_token_ids]
         most = params.max_new_tokens
         return Sampling(
             max_new_tokens=self.context_length if most is None else min(most, self.context_length),

@@ -1,12 +1,18 @@
 """Telling a reply's reasoning from its answer as it arrives, since stops are for the answer."""
 
+import re
+from collections.abc import Sequence
+
 
 class ReasoningSplitter:
     """Reasoning is a block that comes before any of the answer, with the white space after it."""
 
-    def __init__(self, opener: str, closer: str, is_open: bool) -> None:
-        self._opener, self._closer = opener, closer
-        self._opens_anywhere = "|" in opener  # a control token, which prose cannot mention
+    def __init__(self, tags: Sequence[str], is_open: bool) -> None:
+        """The first of `tags` opens a block, and any of the others closes it."""
+        self._opener, *closers = tags
+        self._closer = re.compile("|".join(map(re.escape, closers)))
+        self._longest_closer = max(map(len, closers))
+        self._opens_anywhere = "|" in self._opener  # a control token, which prose cannot mention
         self._is_open = self._has_reasoned = is_open
         self._has_answer = False  # since the last block
         self._tail = ""  # of the open block, in which its closer may have begun
@@ -17,11 +23,12 @@ class ReasoningSplitter:
         text, self.held, at = self.held + text, "", 0
         while True:
             if self._is_open:
-                _, closer, rest = (block := self._tail + text[at:]).partition(self._closer)
-                self._tail = "" if closer else block[-len(self._closer) :]
+                closer = self._closer.search(block := self._tail + text[at:])
+                self._tail = "" if closer else block[-self._longest_closer :]
                 if not closer:
                     return text, ""
-                at, self._is_open, self._has_answer = len(text) - len(rest), False, False
+                at = len(text) - len(block) + closer.end()
+                self._is_open = self._has_answer = False
             words = text[at:].lstrip()
             if not words.startswith(self._opener) or (
                 self._has_answer and not self._opens_anywhere

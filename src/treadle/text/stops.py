@@ -74,7 +74,7 @@ class StopScanner:
         self._strings, self._patterns = stops.strings, stops.patterns
         self._keeps_stop = options.no_stop_trim
         tags = options.reasoning_tags
-        self._splitter = ReasoningSplitter(*tags, options.starts_in_reasoning) if tags else None
+        self._splitter = ReasoningSplitter(tags, options.starts_in_reasoning) if tags else None
         self._passed = ""  # the end of it, for patterns that look behind
         self._held = ""
 

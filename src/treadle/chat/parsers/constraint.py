@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from treadle.chat.parsers.reply import ReplySyntax
+from treadle.chat.parsers.syntax import ReplySyntax
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.grammar.lark import ANY_TEXT, LarkBuilder
 
@@ -17,9 +17,13 @@ def grammar_frame(
     if not must_call and not (syntax.markers if has_answer else _has_strict_tool(syntax)):
         return None
     lark = LarkBuilder({m: added_tokens[m] for m in syntax.markers if m in added_tokens})
-    body = _ANSWER
+    body, call = _ANSWER, ""
     if tool_format := syntax.tool_format:
         call = lark.one_of([tool_format.call_rule(lark, tool) for tool in syntax.tools])
+    if syntax.message_format:
+        answer = "" if must_call else _ANSWER if has_answer else ANY_TEXT
+        return lark.grammar(syntax.message_format.reply_rule(lark, syntax, call, answer))
+    if tool_format:
         rest = lark.rule(tool_format.calls_rule(lark, call, parallel=syntax.max_calls != 1))
         opener = lark.text(tool_format.opener)
         body = f"({opener})? {rest}" if tool_format.opener_is_optional else f"{opener} {rest}"

@@ -1,53 +1,15 @@
 """Splitting a reply, as it is generated, into reasoning, content and tool calls."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 
-from treadle.chat.conversation import Tool
 from treadle.chat.parsers.calls import CallReader
 from treadle.chat.parsers.pieces import Piece, PieceWriter
 from treadle.chat.parsers.scanner import CutOffError, Parse, Scanner, discard
+from treadle.chat.parsers.syntax import ReasoningTags, ReplySyntax
 from treadle.chat.parsers.tool_format import ToolFormat
 
-
-@dataclass(frozen=True)
-class ReasoningTags:
-    open: str
-    close: str
-    label: str = ""  # plain text that follows `open`
-    is_assumed: bool = False  # the template is silent, so only a reply's first word can show them
-
-
-REASONING_TAGS = {
-    "qwen3": ReasoningTags("<think>", "</think>"),
-    "deepseek-r1": ReasoningTags("<think>", "</think>"),
-    "gemma4": ReasoningTags("<|channel>", "<channel|>", "thought"),
-    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
-}
-ASSUMED_TAGS = ReasoningTags("<think>", "</think>", is_assumed=True)
 _MENTION = re.compile(r"([^\s.!?] |[\"'(*])\Z")  # what comes before a tag that a sentence mentions
 _LONGEST_COMMON_START = len("<th")  # of a tag, which ordinary text may also end with
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplySyntax:
-    """The markup that one reply may hold."""
-
-    reasoning: ReasoningTags | None = None
-    starts_in_reasoning: bool = False  # the prompt has opened the block
-    tool_format: ToolFormat | None = None
-    tools: Sequence[Tool] = ()
-    max_calls: int | None = None
-    # A grammar leaves reasoning free, so a call written there would escape it.
-    calls_in_reasoning: bool = True
-    # A grammar allows only well-formed calls or JSON, so what looks like a slip is data.
-    is_exact: bool = False
-
-    @property
-    def markers(self) -> list[str]:
-        tags = [self.reasoning.open, self.reasoning.close] if self.reasoning else []
-        return [*tags, *(self.tool_format.markers if self.tool_format else ())]
 
 
 class ReplyParser:
@@ -83,16 +45,22 @@ class ReplyParser:
 
     def _reply(self) -> Parse[None]:
         try:
-            if self._tags and not (yield from self._leading_reasoning(self._tags)):
-                self._tags = None
-            if self._tags or self._syntax.tool_format:
-                yield from self._content()
+            if message_format := self._syntax.message_format:
+                yield from message_format.read_reply(self._reader, self._syntax)
             else:
-                self._writer.content(self._scanner.take())
-                self._is_plain = True
+                yield from self._prose()
         except CutOffError:
             self._writer.markup()
         self._writer.close()
+
+    def _prose(self) -> Parse[None]:
+        if self._tags and not (yield from self._leading_reasoning(self._tags)):
+            self._tags = None
+        if self._tags or self._syntax.tool_format:
+            yield from self._content()
+        else:
+            self._writer.content(self._scanner.take())
+            self._is_plain = True
 
     def _leading_reasoning(self, tags: ReasoningTags) -> Parse[bool]:
         """Read the block that opens the reply, if one does. False if `tags` mean nothing in it."""

@@ -15,6 +15,7 @@ from treadle.grammar.lark import LarkBuilder
 class ToolFormat(ABC):
     opener: str  # the marker that announces a call
     markers: tuple[str, ...]  # all that a tokenizer may hold as single tokens
+    cues: tuple[str, ...] = ()  # in a template, they show the format if no printed call does
     closer = ""  # the marker that ends a call, if there is one
     loose_openers: tuple[str, ...] = ()  # with which a call may begin in the middle of a line
     leftovers: tuple[str, ...] = ()  # tags that may be left over from a call, besides `markers`
@@ -28,6 +29,10 @@ class ToolFormat(ABC):
     @abstractmethod
     def write(self, call: ToolCall) -> str:
         """One call, as the model should write it."""
+
+    def write_preamble(self, text: str) -> str:
+        """What stands before the opener when the model says `text` and then calls."""
+        return text + self.separator
 
     @abstractmethod
     def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from treadle.args.server_args import ServerArgs
-from treadle.chat.conversation import Chat, Message
-from treadle.chat.parsers.reply import ASSUMED_TAGS, ReasoningTags, ReplySyntax
-from treadle.chat.templates.effort import nearest_efforts
+from treadle.chat.conversation import Chat, Message, Tool
+from treadle.chat.parsers.notation import dump
+from treadle.chat.parsers.syntax import ASSUMED_TAGS, ReasoningTags, ReplySyntax
+from treadle.chat.templates.effort import Efforts
 from treadle.chat.templates.fitting import fit_messages
 from treadle.chat.templates.jinja import ChatTemplate, load_templates
 from treadle.chat.templates.markers import MarkerGuard
@@ -34,7 +35,7 @@ class Prompt:
 class _Probed(NamedTuple):
     template: ChatTemplate
     dialect: Dialect
-    efforts: dict[str, str]
+    efforts: Efforts
 
 
 class TemplateManager:
@@ -45,7 +46,7 @@ class TemplateManager:
         self._guard = MarkerGuard(tokenizer.backend)
         parsers = server_args.tool_call_parser, server_args.reasoning_parser
         self._templates = {
-            name: _Probed(template, probe(template, *parsers), nearest_efforts(template))
+            name: _probed(template, *parsers)
             for name, template in load_templates(tokenizer, server_args.chat_template).items()
         }
         self._default_variables = server_args.default_chat_template_kwargs or {}
@@ -64,6 +65,14 @@ class TemplateManager:
             raise RequestError(message, param="messages") from None
         text, tags = self._guard.reveal(guarded), probed.dialect.reasoning_tags
         calls = self._call_syntax(chat, probed.dialect)
+        if message_format := probed.dialect.message_format:
+            syntax = replace(
+                calls,
+                message_format=message_format,
+                reasoning=tags,
+                starts_in_answer=chat.continue_final_message,
+            )
+            return Prompt(text, syntax, syntax, guarded)
         syntax = _with_reasoning(calls, tags, chat, text)
         if not tags and self._server_args.reasoning_parser == "auto":
             tags = ASSUMED_TAGS
@@ -158,15 +167,17 @@ class TemplateManager:
         return ReplySyntax(tool_format=dialect.tool_format, tools=tools, max_calls=max_calls)
 
 
+def _probed(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) -> _Probed:
+    dialect = probe(template, tool_call_parser, reasoning_parser)
+    levels = dialect.message_format.efforts if dialect.message_format else ()
+    return _Probed(template, dialect, Efforts(template, levels))
+
+
 def _shapes(chat: Chat, dialect: Dialect) -> Iterator[tuple[Chat, Traits]]:
     """The ways to put a chat to a template, each asking less of it than the one before."""
     if chat.offered_tools and dialect.with_tools.lists_tools:
         yield chat, dialect.with_tools
-        if any("description" not in tool.definition for tool in chat.tools):
-            tools = [
-                replace(tool, definition=tool.definition | {"description": tool.description})
-                for tool in chat.tools
-            ]
+        if (tools := list(map(_printable, chat.tools))) != chat.tools:
             yield replace(chat, tools=tools), dialect.with_tools
     yield chat, dialect.without_tools
     plainest = Traits(needs_reasoning=dialect.without_tools.needs_reasoning)
@@ -176,11 +187,24 @@ def _shapes(chat: Chat, dialect: Dialect) -> Iterator[tuple[Chat, Traits]]:
     yield opened, plainest
 
 
-def _variables(chat: Chat, efforts: dict[str, str]) -> list[dict[str, Any]]:
+def _printable(tool: Tool) -> Tool:
+    """With text where templates join it to other text: the description, and a choice's default."""
+    definition = tool.definition | {"description": tool.description}
+    if isinstance(properties := tool.parameters.get("properties"), dict):
+        texts = {
+            name: it | {"default": dump(it["default"])}
+            for name, it in properties.items()
+            if isinstance(it, dict)
+            and it.keys() & {"enum", "oneOf"}
+            and not isinstance(it.get("default", ""), str)
+        }
+        definition["parameters"] = tool.parameters | {"properties": properties | texts}
+    return replace(tool, definition=definition)
+
+
+def _variables(chat: Chat, efforts: Efforts) -> list[dict[str, Any]]:
     """With the API's hints, and then without them."""
-    hints = dict(chat.template_hints)
-    if effort := efforts.get(str(hints.get("reasoning_effort", "")).lower()):
-        hints["reasoning_effort"] = effort
+    hints = efforts.translate(chat.template_hints, chat.template_kwargs)
     return [hints | chat.template_kwargs, chat.template_kwargs] if hints else [chat.template_kwargs]
 
 

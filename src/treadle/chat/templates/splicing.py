@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from treadle.chat.parsers.reply import ReasoningTags
+from treadle.chat.parsers.syntax import ReasoningTags
 from treadle.chat.parsers.tool_format import ToolFormat
 
 SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
@@ -37,7 +37,7 @@ class Splicer:
         """It will stand right before the first call, where the model wrote it."""
         if turn["content"] and "tool_calls" in turn:
             number, function = str(len(self._texts)), turn["tool_calls"][0]["function"]
-            self._texts[number] = turn["content"] + tool_format.separator, tool_format.opener
+            self._texts[number] = tool_format.write_preamble(turn["content"]), tool_format.opener
             turn["content"], function["name"] = "", f"{self._key}{number}q{function['name']}"
 
     def with_held_names(self, schema: Any) -> Any:

@@ -6,11 +6,13 @@ from typing import Any, Literal
 from jinja2 import TemplateError
 
 from treadle.chat.conversation import Tool
-from treadle.chat.formats import tool_formats
-from treadle.chat.parsers.reply import REASONING_TAGS, ReasoningTags, ReplyParser, ReplySyntax
+from treadle.chat.formats import MESSAGE_FORMATS, tool_formats
+from treadle.chat.parsers.reply import ReplyParser
+from treadle.chat.parsers.syntax import REASONING_TAGS, MessageFormat, ReasoningTags, ReplySyntax
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.jinja import ChatTemplate
 from treadle.chat.templates.splicing import SCHEMA_WORDS
+from treadle.errors import ConfigError
 
 _Turn = dict[str, Any]
 _PARAMETERS = {
@@ -50,6 +52,7 @@ class Traits:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
+    message_format: MessageFormat | None
     tool_format: ToolFormat
     reasoning_tags: ReasoningTags | None
     # Many templates take another path when they are given tools.
@@ -61,15 +64,19 @@ def probe(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) 
     offer = render_probe(template, [_USER], _TOOLS)
     history = render_probe(template, [_USER, *_loop("probecal1")], _TOOLS)
     formats = tool_formats(template.source)
-    own_format = formats.get(tool_call_parser) or _detect_format(formats, offer, history)
+    message_format = _message_format(template.source, tool_call_parser, reasoning_parser)
+    own_format = (
+        message_format or formats.get(tool_call_parser) or _detect_format(formats, offer, history)
+    )
     tool_format = own_format or formats["hermes"]
     # A template whose calls we cannot read is treated like one that knows no tools.
     uses_tools = own_format is not None or tool_call_parser == "none"
     plain = _Prober(template, None).traits(tool_format if uses_tools else None)
     lists_tools = uses_tools and "probe-purpose" in offer
     return Dialect(
+        message_format=message_format,
         tool_format=tool_format,
-        reasoning_tags=_reasoning_tags(template.source, reasoning_parser),
+        reasoning_tags=_reasoning_tags(template.source, reasoning_parser, message_format),
         with_tools=_Prober(template, _TOOLS).traits(tool_format) if lists_tools else plain,
         without_tools=plain,
     )
@@ -128,7 +135,8 @@ class _Prober:
         self, tool_format: ToolFormat, reply_after_reply: bool
     ) -> Literal["printed", "spliced", "own turn"] | None:
         call, result = _loop("probecal1")
-        if self._shows(_USER, call | _REPLY, result):
+        # Harmony's template prints the text, but as reasoning.
+        if not isinstance(tool_format, MessageFormat) and self._shows(_USER, call | _REPLY, result):
             return "printed"
         turn = self._render(_USER, call, result).partition(_USER["content"])[2]
         if tool_format.opener in turn.partition("probe-value")[0]:
@@ -168,6 +176,17 @@ class _Prober:
         return render_probe(self._template, given, self._tools)
 
 
+def _message_format(source: str, *parsers: str) -> MessageFormat | None:
+    """The one that a flag names or the template writes. It covers both calls and reasoning."""
+    shown = (name for name, it in MESSAGE_FORMATS.items() if any(cue in source for cue in it.cues))
+    if not (name := next((it for it in (*parsers, *shown) if it in MESSAGE_FORMATS), "")):
+        return None
+    for flag, parser in zip(("--tool-call-parser", "--reasoning-parser"), parsers, strict=True):
+        if parser not in ("auto", "none", *MESSAGE_FORMATS):
+            raise ConfigError(f"{flag} {parser} cannot read the {name} format: leave it out")
+    return MESSAGE_FORMATS[name]
+
+
 def _detect_format(formats: dict[str, ToolFormat], offer: str, history: str) -> ToolFormat | None:
     """The format whose parser reads back the call that the template printed."""
     if "probe-value" not in history:
@@ -186,7 +205,11 @@ def _detect_format(formats: dict[str, ToolFormat], offer: str, history: str) -> 
     return None
 
 
-def _reasoning_tags(source: str, reasoning_parser: str) -> ReasoningTags | None:
+def _reasoning_tags(
+    source: str, reasoning_parser: str, message_format: MessageFormat | None
+) -> ReasoningTags | None:
+    if message_format and reasoning_parser != "none":
+        return message_format.reasoning_tags
     if reasoning_parser != "auto":
         return REASONING_TAGS.get(reasoning_parser)
     known = REASONING_TAGS.values()

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from treadle.chat.parsers.reply import REASONING_TAGS
+from treadle.chat.parsers.syntax import REASONING_TAGS
 from treadle.errors import RequestError
 from treadle.frontend.generation import Generation, Sequence, merge_output
 from treadle.frontend.inputs import GenerateInput

@@ -12,7 +12,17 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.chat_samples import WEATHER, write_tokenizer_with_markers
 from treadle.chat.conversation import Tool, ToolCall
-from treadle.chat.formats import Gemma4, Harmony, Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.chat.formats import (
+    Gemma4,
+    Granite,
+    Harmony,
+    Hermes,
+    Lfm2,
+    Llama3,
+    Mistral,
+    MistralList,
+    QwenXml,
+)
 from treadle.chat.parsers.constraint import grammar_frame
 from treadle.chat.parsers.reply import ReplyParser
 from treadle.chat.parsers.syntax import REASONING_TAGS, ReplySyntax
@@ -25,7 +35,7 @@ from treadle.grammar.compiler import GrammarCompiler
 from treadle.text.tokenizer import Tokenizer
 
 EOS = 2
-FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4()]
+FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4(), Granite(), Lfm2()]
 each_format = pytest.mark.parametrize("tool_format", FORMATS, ids=lambda it: type(it).__name__)
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -107,8 +117,7 @@ def test_a_forced_call_fits_its_schema(checker, tool_format):
 
 @each_format
 def test_parallel_calls_are_allowed_only_if_asked(checker, tool_format):
-    one = call(tool_format, city="Oslo")
-    two = (one + tool_format.separator + one).replace("][TOOL_CALLS][", ", ")
+    two = tool_format.write_all([ToolCall("", "get_weather", {"city": "Oslo"})] * 2)
     syntax = syntax_of(tool_format)
     assert checker.allows(checker.matcher(syntax, must_call=True), two)
     assert not checker.allows(checker.matcher(replace(syntax, max_calls=1), must_call=True), two)
@@ -174,6 +183,22 @@ def test_gemma_4_keeps_its_own_notation_for_nested_and_optional_arguments(checke
     assert checker.allows(matcher, f"<|channel>thought\nHm.<channel|>{call(Gemma4(), 'f')}")
     for body in ('{,z:<|"|><|"|>}', "{path:[],}", "{path:[{x:true}]}", "{z:1}"):
         assert not checker.allows(matcher, f"<|tool_call>call:f{body}<tool_call|>"), body
+
+
+def test_lfm2_keeps_pythons_notation(checker):
+    maybe = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    properties = {"on": {"type": "boolean"}, "a b": maybe, "n": {"type": "array"}}
+    syntax = syntax_of(Lfm2(), {"name": "f", "parameters": {"properties": properties}})
+    matcher = checker.matcher(syntax, must_call=True)
+    for body in ("", "on=True", '"a b"=None, n=[1]', 'on=False, "a b"="x"'):
+        assert checker.allows(matcher, f"<|tool_call_start|>[f({body})]<|tool_call_end|>"), body
+    for body in (", n=[]", "on=None", '"a b"=True', "on=True n=[]"):
+        assert not checker.allows(matcher, f"<|tool_call_start|>[f({body})]<|tool_call_end|>"), body
+
+
+def test_mistral_may_give_a_forced_call_an_id(checker):
+    matcher = checker.matcher(syntax_of(Mistral()), must_call=True)
+    assert checker.allows(matcher, '[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "A"}')
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(checker):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.chat.test_parsers import each_format, parse
 from treadle.chat.conversation import Tool, ToolCall, read_arguments
-from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.chat.formats import Gemma4, Hermes, Lfm2, Llama3, Mistral, MistralList, QwenXml
 from treadle.chat.parsers.reply import ReplyParser
 from treadle.chat.parsers.scanner import Scanner
 from treadle.chat.parsers.syntax import ASSUMED_TAGS, REASONING_TAGS, ReplySyntax
@@ -372,6 +372,8 @@ def test_valid_json_and_python_literals_are_never_repaired(tool_format):
         (QwenXml(), "", "<function=f>\n<parameter=a>\nx\n</function>\n"),
         (QwenXml(), "<function=f>\n<parameter=a>\n", "\n<parameter=a>\n"),
         (Gemma4(), f"<|tool_call>call:f{{a:{Q}", ", }"),
+        (Lfm2(), "", "<|tool_call_start|>[f(a='"),
+        (Lfm2(), "<|tool_call_start|>[", "f(a=1), "),
     ],
 )
 def test_work_grows_no_faster_than_the_reply(tool_format, head, unit, monkeypatch):

@@ -7,12 +7,21 @@ from hypothesis import strategies as st
 
 from tests.chat_samples import WEATHER
 from treadle.chat.conversation import Tool, ToolCall, read_arguments
-from treadle.chat.formats import Gemma4, Hermes, Llama3, Mistral, MistralList, QwenXml
+from treadle.chat.formats import (
+    Gemma4,
+    Granite,
+    Hermes,
+    Lfm2,
+    Llama3,
+    Mistral,
+    MistralList,
+    QwenXml,
+)
 from treadle.chat.parsers.reply import ReplyParser
 from treadle.chat.parsers.syntax import REASONING_TAGS, ReplySyntax
 
 THINK = REASONING_TAGS["qwen3"]
-FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4()]
+FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList(), Gemma4(), Granite(), Lfm2()]
 OSLO = [("call", "get_weather"), ("arguments", '{"city": "Oslo"}')]
 ROME = [("call", "get_weather"), ("arguments", '{"city": "Rome"}')]
 OSLO_JSON = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
@@ -70,6 +79,22 @@ def parse(syntax, chunks, cut=False):
         (Mistral(), f"[TOOL_CALLS] [{OSLO_JSON}, {ROME_JSON}]", OSLO + ROME),
         (Mistral(), '[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}', OSLO),
         (Mistral(), 'So.[TOOL_CALLS]get_weather{"city": "Oslo"}', [("content", "So."), *OSLO]),
+        (Granite(), f"<|tool_call|>[{OSLO_JSON}, {ROME_JSON}]", OSLO + ROME),
+        (
+            Lfm2(),
+            "<|tool_call_start|>[get_weather(city='Oslo'), get_weather('Rome'),]",
+            OSLO + ROME,
+        ),
+        (Lfm2(), f"<|tool_call_start|>[{OSLO_JSON}]<|tool_call_end|>", OSLO),
+        (Lfm2(), '[get_weather(city="Oslo")]', OSLO),
+        (
+            Lfm2(),
+            "<|tool_call_start|>[f(a=None, b=(1, True), c='it's'), g()]<|tool_call_end|>So.",
+            [
+                *[("call", "f"), ("arguments", '{"a": null, "b": [1, true], "c": "it\'s"}')],
+                *[("call", "g"), ("arguments", "{}"), ("content", "So.")],
+            ],
+        ),
         (Hermes(), "<think>\nHm.\n</think>\n\n  x", [("reasoning", "Hm."), ("content", "  x")]),
         (Hermes(), "\n<think></think> Yes.", [("content", "Yes.")]),
         (Hermes(), f"<think>Hm. {OSLO_TAGGED}", [("reasoning", "Hm."), *OSLO]),
@@ -181,6 +206,7 @@ FRAGMENTS = [
     *("</parameter>", '{"name": "get_weather"', ', "arguments": ', '"parameters":', "get_weather"),
     *(OSLO_JSON, OSLO_TAGGED, "<tool_call><function=get_weather>", "<tool", "</", "null", "7"),
     *("<|tool_call>", "<|tool_call>call:get_weather{", "<tool_call|>", "city:"),
+    *("<|tool_call|>", "<|tool_call_start|>[", "<|tool_call_end|>", "get_weather(city=", ")"),
     *'{}[]",:;\\< \n\té😀a',
 ]
 
@@ -211,9 +237,7 @@ AWKWARD_TEXT = st.lists(st.sampled_from([f for f in FRAGMENTS if f != "</paramet
     )
 )
 def test_written_calls_are_read_back(tool_format, calls):
-    text = tool_format.separator.join(
-        tool_format.write(ToolCall("", "get_weather", arguments)) for arguments in calls
-    )
+    text = tool_format.write_all([ToolCall("", "get_weather", arguments) for arguments in calls])
     pieces = parse(syntax_of(tool_format), text)
     assert pieces[::2] == [("call", "get_weather")] * len(calls)
     assert [json.loads(text) for _, text in pieces[1::2]] == calls

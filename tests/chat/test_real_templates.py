@@ -22,8 +22,9 @@ NOT_FOR_CHAT = re.compile(r"-tts|-ASR|translategemma|firefunction")
 SEEDS = 16
 GEMMA_4, NEMO = "google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"
 HERMES_3, QWEN_3_5 = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "Qwen3.5-4B"
-GPT_OSS = "openai-gpt-oss-120b"
-HARMONY = GPT_OSS, "llm-jp-llm-jp-4.1-8b-thinking"
+GPT_OSS, MINISTRAL = "openai-gpt-oss-120b", "mistralai-Ministral-3-14B-Reasoning-2512"
+# Text beside a call becomes reasoning in these, or follows the call.
+MISPLACE_TEXT = GPT_OSS, "llm-jp-llm-jp-4.1-8b-thinking", "LFM2.5-VL"
 TOOLS = [Tool(WEATHER)]
 
 
@@ -145,10 +146,14 @@ def test_well_formed_conversations_are_rendered_as_by_transformers(templates):
             (it, TOOLS) for it in with_tools if template.prints_calls
         ]
         for turns, tools in cases:
+            if template.name == MINISTRAL:  # which takes reasoning in another shape
+                turns = [replace(it, reasoning="") for it in turns]
             expected = template.reference(turns, tools)
             texts = [turn.content for turn in turns if turn.content]
-            if template.name in HARMONY and any(it.content and it.tool_calls for it in turns):
-                continue  # the template would take the text for reasoning, or refuse it
+            if tools and "c1x" not in expected and any(it.tool_calls for it in turns):
+                continue  # the template leaves calls to the content
+            if template.name in MISPLACE_TEXT and any(it.content and it.tool_calls for it in turns):
+                continue
             if (
                 all(text in expected for text in texts)
                 and sorted(texts, key=expected.index) == texts

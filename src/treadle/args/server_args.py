@@ -202,6 +202,8 @@ class ServerArgs:
         "mistral",
         "gpt-oss",
         "openai",
+        "granite",
+        "lfm2",
     ] = _chat("auto", "the model's tool-call format; auto reads it from the chat template")
     reasoning_parser: Literal[
         "auto", "none", "deepseek-r1", "qwen3", "gemma4", "mistral", "gpt-oss", "openai_gptoss"

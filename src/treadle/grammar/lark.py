@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 ANY_TEXT = "/(?s:.*)/"
@@ -29,6 +29,19 @@ class LarkBuilder:
 
     def one_of(self, options: Sequence[str]) -> str:
         return self.rule(" | ".join(options))
+
+    def members(self, rules: Mapping[str, str], required: Container[str], separator: str) -> str:
+        """`rules` in their order, with a separator between. Only `required` keys must be there."""
+        # Going backwards: `alone` is what may come first, and `rest` what may follow a member.
+        alone, rest, comma = "", "", literal(separator)
+        for key in reversed(list(rules)):
+            member = self.rule(rules[key])
+            if key in required:
+                alone, rest = self.rule(f"{member} {rest}"), self.rule(f"{comma} {member} {rest}")
+            else:
+                alone = self.rule(f"{member} {rest} | {alone}" if alone else f"{member}?")
+                rest = self.rule(f"({comma} {member})? {rest}")
+        return alone
 
     def is_token(self, marker: str) -> bool:
         return marker in self._marker_ids

@@ -1,8 +1,10 @@
 """The tool-call formats, one file each."""
 
 from treadle.chat.formats.gemma4 import Gemma4
+from treadle.chat.formats.granite import Granite
 from treadle.chat.formats.harmony import Harmony
 from treadle.chat.formats.hermes import Hermes
+from treadle.chat.formats.lfm2 import Lfm2
 from treadle.chat.formats.llama3 import Llama3
 from treadle.chat.formats.mistral import Mistral, MistralList
 from treadle.chat.formats.qwen_xml import QwenXml
@@ -24,6 +26,8 @@ def tool_formats(template_source: str) -> dict[str, ToolFormat]:
         "qwen25": hermes,
         "qwen3_coder": QwenXml(),
         "gemma4": Gemma4(),
+        "granite": Granite(),
+        "lfm2": Lfm2(),
         "llama3": Llama3(),
         "mistral": Mistral() if "[ARGS]" in template_source else MistralList(),
     }

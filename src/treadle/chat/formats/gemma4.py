@@ -83,16 +83,10 @@ def _object_rule(lark: LarkBuilder, schema: dict[str, Any], strict: bool) -> str
     properties, required = listed
     if schema.get("additionalProperties") or not (properties or "additionalProperties" in schema):
         return None
-    # Going backwards: `alone` is what may follow the brace, and `rest` what may follow a member.
-    alone, rest = "", ""
-    for key in sorted(properties, key=str.lower, reverse=True):
+    members = {}
+    for key in sorted(properties, key=str.lower):
         if (value := _value_rule(lark, properties[key], strict)) is None:
             return None
         name = key if re.fullmatch(r"[\w$.-]+", key) else _write_value(key)
-        member = lark.rule(f"{lark.text(f'{name}:')} {value}")
-        if key in required:
-            alone, rest = lark.rule(f"{member} {rest}"), lark.rule(f'"," {member} {rest}')
-        else:
-            alone = lark.rule(f"{member} {rest} | {alone}" if alone else f"{member}?")
-            rest = lark.rule(f'("," {member})? {rest}')
-    return lark.rule(f'"{{" {alone} "}}"')
+        members[key] = f"{lark.text(f'{name}:')} {value}"
+    return lark.rule(f'"{{" {lark.members(members, required, ",")} "}}"')

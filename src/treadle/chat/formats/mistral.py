@@ -9,7 +9,7 @@ from treadle.chat.parsers.notation import (
     dump,
 )
 from treadle.chat.parsers.scanner import Parse
-from treadle.chat.parsers.tool_format import ToolFormat, json_call_rule, write_json_call
+from treadle.chat.parsers.tool_format import ListFormat, ToolFormat, json_call_rule, write_json_call
 from treadle.grammar.lark import LarkBuilder
 
 _CALL_ID = re.compile(r"\w*")
@@ -38,18 +38,15 @@ class Mistral(ToolFormat):
 
     def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
         arguments = lark.arguments(arguments_schema(tool), tool.strict)
-        return f"{lark.text(f'{tool.name}[ARGS]')} {arguments}"
+        call_id = f"({lark.text('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"  # as Small 3.2 writes
+        return f"{lark.text(tool.name)} {call_id} {lark.text('[ARGS]')} {arguments}"
 
 
-class MistralList(Mistral):
+class MistralList(ListFormat, Mistral):
     """One JSON list of all the calls: Mistral's earlier models."""
 
-    def write(self, call: ToolCall) -> str:
-        return f"[TOOL_CALLS][{write_json_call(call, 'arguments')}]"
+    def write_item(self, call: ToolCall) -> str:
+        return write_json_call(call, "arguments")
 
     def call_rule(self, lark: LarkBuilder, tool: Tool) -> str:
         return json_call_rule(lark, tool, "arguments")
-
-    def calls_rule(self, lark: LarkBuilder, call: str, parallel: bool) -> str:
-        more = f'(", " {call})*' if parallel else ""
-        return f'" "? "[" {call} {more} "]"'

@@ -8,8 +8,8 @@ from treadle.chat.parsers.calls import CallReader
 from treadle.chat.parsers.notation import (
     ANNOTATIONS,
     arguments_schema,
+    closed_properties,
     dump,
-    listed_properties,
 )
 from treadle.chat.parsers.scanner import Emit, Parse, Scanner, discard
 from treadle.chat.parsers.schema import Schema
@@ -53,11 +53,7 @@ class QwenXml(ToolFormat):
 
     def _parameter_rules(self, lark: LarkBuilder, tool: Tool) -> list[str] | None:
         """None if only a JSON body can be held to this schema."""
-        schema = arguments_schema(tool)
-        structure = schema.keys() - ANNOTATIONS - {"properties", "required"}
-        if structure != {"additionalProperties"} or schema["additionalProperties"] is not False:
-            return None
-        if not (listed := listed_properties(schema)):
+        if not (listed := closed_properties(arguments_schema(tool))):
             return None
         (properties, required), rules = listed, []
         for key, value in properties.items():

@@ -21,6 +21,13 @@ def listed_properties(schema: dict[str, Any]) -> tuple[dict[str, Any], list[str]
     return (properties, required) if is_listed else None
 
 
+def closed_properties(schema: dict[str, Any]) -> tuple[dict[str, Any], list[str]] | None:
+    """The same, or None unless they are all that the schema says and allows."""
+    structure = schema.keys() - ANNOTATIONS - {"properties", "required"}
+    is_closed = structure == {"additionalProperties"} and schema["additionalProperties"] is False
+    return listed_properties(schema) if is_closed else None
+
+
 def arguments_schema(tool: Tool) -> dict[str, Any]:
     """The tool's schema, closed to arguments that it does not list, which small models invent."""
     schema = {key: value for key, value in tool.parameters.items() if value is not None}

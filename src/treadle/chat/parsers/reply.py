@@ -22,6 +22,7 @@ class ReplyParser:
         self._writer = PieceWriter(syntax.max_calls)
         self._reader = CallReader(self._scanner, self._writer, syntax.tools, syntax.is_exact)
         self._tags = syntax.reasoning
+        self._answer_ends: tuple[str, ...] = ()
         self._has_content = False
         self._tail = ""  # the end of the content since the last markup
         self._is_in_code = False
@@ -75,6 +76,8 @@ class ReplyParser:
             if not is_open:
                 return not tags.is_assumed
         yield from self._reasoning(tags)
+        if tags.answer and (yield from scanner.token(tags.answer[0])):
+            self._answer_ends = tags.answer[1:]
         return True
 
     def _reasoning(self, tags: ReasoningTags) -> Parse[None]:
@@ -96,7 +99,7 @@ class ReplyParser:
 
     def _content(self) -> Parse[None]:
         scanner, tool_format = self._scanner, self._syntax.tool_format
-        markers = [self._tags.open, self._tags.close] if self._tags else []
+        markers = [self._tags.open, self._tags.close, *self._answer_ends] if self._tags else []
         if tool_format:
             markers += [*tool_format.markers, *tool_format.leftovers, "\n"]
             markers += tool_format.loose_openers
@@ -119,6 +122,8 @@ class ReplyParser:
         start, is_control = scanner.position, _is_control(marker)
         if self._syntax.is_exact and self._has_content:
             return False
+        if marker in self._answer_ends:
+            return (yield from self._take_if_last(marker))
         if tags and marker == tags.open:
             if is_control or not self._tail:
                 yield from self._reasoning(tags)
@@ -143,6 +148,16 @@ class ReplyParser:
         if not is_text and _MENTION.search(self._tail):
             is_text = not (yield from scanner.lookahead(scanner.sees("\n"), if_cut=""))
         if is_text and not is_control:
+            scanner.rewind(start)
+            return False
+        self._markup()
+        return True
+
+    def _take_if_last(self, marker: str) -> Parse[bool]:
+        scanner, start = self._scanner, self._scanner.position
+        scanner.take(len(marker))
+        yield from scanner.space()
+        if (yield from scanner.peek()):
             scanner.rewind(start)
             return False
         self._markup()

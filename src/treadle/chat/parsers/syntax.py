@@ -17,6 +17,7 @@ class ReasoningTags:
     close: str
     label: str = ""  # plain text that follows `open`
     is_assumed: bool = False  # the template is silent, so only a reply's first word can show them
+    answer: tuple[str, ...] = ()  # the two tags around the answer that follows the block
 
 
 REASONING_TAGS = {
@@ -26,6 +27,7 @@ REASONING_TAGS = {
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
 }
 ASSUMED_TAGS = ReasoningTags("<think>", "</think>", is_assumed=True)
+WRAPPED_ANSWER_TAGS = ReasoningTags("<think>", "</think>", answer=("<response>", "</response>"))
 
 
 class MessageFormat(ToolFormat):

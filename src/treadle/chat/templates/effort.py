@@ -16,6 +16,9 @@ class Efforts:
         """`known_levels` are the model's, for a template that would print any word."""
         self._is_closed = bool(known_levels)
         self._has_switch = "enable_thinking" in template.source
+        self._has_own_switch = not self._has_switch and (
+            _prompt(template, thinking=True) != _prompt(template, thinking=False)
+        )
         self._nearest: dict[str, str] = {}
         if "reasoning_effort" in template.source:
             self._nearest = _nearest(known_levels or [it for it in _RANKS if _takes(template, it)])
@@ -24,7 +27,10 @@ class Efforts:
         """An API's `hints` in the template's terms. `kwargs` are the request's own variables."""
         hints = dict(hints)
         level = str(hints.get("reasoning_effort", "")).lower()
-        if (hints | kwargs).get("enable_thinking") is False and not self._has_switch:
+        thinks = (hints | kwargs).get("enable_thinking")
+        if thinks is not None and self._has_own_switch:
+            hints["thinking"] = thinks
+        elif thinks is False and not self._has_switch:
             level = "none"
         if level in self._nearest:
             hints["reasoning_effort"] = self._nearest[level]
@@ -43,10 +49,13 @@ def _nearest(taken: Sequence[str]) -> dict[str, str]:
     return nearest
 
 
+def _prompt(template: ChatTemplate, **variables: Any) -> str:
+    return render_probe(template, [{"role": "user", "content": "probe"}], variables=variables)
+
+
 def _takes(template: ChatTemplate, level: str) -> bool:
     def prompt(effort: str) -> str:
-        variables = {"reasoning_effort": effort, "enable_thinking": _RANKS[level] > 0}
-        return render_probe(template, [{"role": "user", "content": "probe"}], variables=variables)
+        return _prompt(template, reasoning_effort=effort, enable_thinking=_RANKS[level] > 0)
 
     text = prompt(level)
     if not text or text != prompt("unheard-of"):

@@ -4,12 +4,12 @@ No text is dropped, and nothing moves to before a reply: a new turn must leave t
 earlier ones as it was, or the prefix cache would be lost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
-from treadle.chat.conversation import Chat, Message
+from treadle.chat.conversation import Chat, Message, ToolCall
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.pairing import join_turns, pair_results, paragraphs, short_id
 from treadle.chat.templates.tool_prompt import describe_results, describe_tools
@@ -18,7 +18,13 @@ from treadle.chat.templates.traits import Traits
 MAX_CALLS_IN_TURN = 64  # some templates search a turn's calls for each of its results
 
 
-def fit_messages(chat: Chat, tool_format: ToolFormat, traits: Traits) -> list[dict[str, Any]]:
+def fit_messages(
+    chat: Chat,
+    tool_format: ToolFormat,
+    traits: Traits,
+    write_calls: Callable[[list[ToolCall]], str],
+) -> list[dict[str, Any]]:
+    """`write_calls` gives the text for calls that the template cannot print."""
     messages = list(_with_loaded_tools(chat, tool_format))
     leading = list(takewhile(lambda message: message.role == "system", messages))
     turns = messages[len(leading) :]
@@ -30,7 +36,11 @@ def fit_messages(chat: Chat, tool_format: ToolFormat, traits: Traits) -> list[di
     if traits.shows_calls:
         turns = list(_split_calls(turns, MAX_CALLS_IN_TURN if traits.parallel_calls else 1))
     else:
-        turns = list(_calls_as_text(turns, tool_format, may_call=bool(chat.offered_tools)))
+        if not traits.shows_results:
+            turns = list(_results_as_text(turns, may_call=bool(chat.offered_tools)))
+        turns = [
+            _calls_as_text(it, write_calls, "" if traits.shows_results else "\n") for it in turns
+        ]
     turns = _join_neighbours(turns, traits)
     if _needs_opening(turns, traits):
         turns.insert(0, Message("user"))
@@ -57,10 +67,15 @@ def _says_something(turn: Message) -> bool:
     return turn.role != "assistant" or bool(turn.content.strip() or turn.tool_calls)
 
 
-def _calls_as_text(
-    turns: list[Message], tool_format: ToolFormat, *, may_call: bool
-) -> Iterator[Message]:
-    """Calls go into the assistant's text, and each run of results into one user turn."""
+def _calls_as_text(turn: Message, write: Callable[[list[ToolCall]], str], gap: str) -> Message:
+    if not turn.tool_calls:
+        return turn
+    text = turn.content and turn.content + gap
+    return replace(turn, content=text + write(turn.tool_calls), tool_calls=[])
+
+
+def _results_as_text(turns: list[Message], *, may_call: bool) -> Iterator[Message]:
+    """Each run of results becomes one user turn."""
     names_by_id: dict[str, str] = {}
     for role, run in groupby(turns, key=lambda turn: turn.role):
         if role == "tool":
@@ -68,9 +83,6 @@ def _calls_as_text(
             continue
         for turn in run:
             names_by_id |= {call.id: call.name for call in turn.tool_calls}
-            if calls := tool_format.separator.join(map(tool_format.write, turn.tool_calls)):
-                text = f"{turn.content}\n{calls}" if turn.content else calls
-                turn = replace(turn, content=text, tool_calls=[])
             yield turn
 
 

@@ -18,13 +18,17 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
         self._template = compile_template(source, special_tokens)
-        self._wants_parts = False
+        self._wants_parts = self._wants_thinking_parts = False
         self._no_tools: list[Any] | None = None
-        if not self._prints("probe"):
+        if "probe" not in self._try("probe"):
             # Some templates of multimodal models print content only if it is a list of parts.
-            self._wants_parts = self._prints(_as_parts("probe"))
+            self._wants_parts = "probe" in self._try(_as_parts("probe"))
             # One that is made for tools loops over them even if there are none.
             self._no_tools = None if self._wants_parts else []
+        elif "reasoning_content" not in source:
+            # Mistral's take reasoning only as such a part.
+            reply = _with_thinking_part({"role": "assistant", "content": "", "thinking": "probe"})
+            self._wants_thinking_parts = "[THINK]probe" in self._try("Hi", reply)
 
     def render(
         self,
@@ -37,6 +41,8 @@ class ChatTemplate:
         """Raises TemplateError for a conversation that the template refuses or trips over."""
         if self._wants_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
+        elif self._wants_thinking_parts:
+            messages = list(map(_with_thinking_part, messages))
         given = {
             "messages": [_Turn(turn) for turn in messages],
             "tools": tools or self._no_tools,
@@ -44,11 +50,11 @@ class ChatTemplate:
         }
         return run_template(self._template, {"documents": None} | (variables or {}) | given)
 
-    def _prints(self, content: object) -> bool:
+    def _try(self, question: object, *replies: dict[str, Any]) -> str:
         try:
-            return "probe" in self.render([{"role": "user", "content": content}])
+            return self.render([{"role": "user", "content": question}, *replies])
         except TemplateError:
-            return False
+            return ""
 
 
 class _Turn(dict[str, Any]):
@@ -94,6 +100,14 @@ def _configured_sources(entry: Any) -> dict[str, str]:
     if not isinstance(entry, dict):
         return {"default": entry}
     return {name: entry[name] for name in _NAMES if name in entry}
+
+
+def _with_thinking_part(turn: dict[str, Any]) -> dict[str, Any]:
+    if not (thinking := turn.get("thinking")):
+        return turn
+    return turn | {
+        "content": [{"type": "thinking", "thinking": thinking}, *_as_parts(turn["content"])]
+    }
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from treadle.args.server_args import ServerArgs
-from treadle.chat.conversation import Chat, Message, Tool
+from treadle.chat.conversation import Chat, Message, Tool, ToolCall
 from treadle.chat.parsers.notation import dump
 from treadle.chat.parsers.syntax import ASSUMED_TAGS, ReasoningTags, ReplySyntax
 from treadle.chat.templates.effort import Efforts
@@ -135,12 +135,17 @@ class TemplateManager:
         if continues:  # The prompt is cut here. The space shows whether the text was trimmed.
             last = replace(chat.messages[-1], content=f"{chat.messages[-1].content}{stop} ")
             chat = replace(chat, messages=[*chat.messages[:-1], last])
-        turns = fit_messages(chat, dialect.tool_format, traits)
+        splicer = Splicer()
+
+        def write_calls(calls: list[ToolCall]) -> str:
+            """Their own markers are control tokens, and those that they quote are not."""
+            hidden = [ToolCall(it.id, *self._hide([it.name, it.arguments])) for it in calls]
+            return splicer.hold(dialect.tool_format.write_all(hidden))
+
+        turns = fit_messages(chat, dialect.tool_format, traits, write_calls)
         listed = chat.offered_tools if traits.lists_tools else []
         tools = [{"type": "function", "function": tool.definition} for tool in listed]
-        if not self._server_args.parse_chat_markers:
-            turns, tools, variables = self._guard.hide([turns, tools, variables])
-        splicer = Splicer()
+        turns, tools, variables = self._hide([turns, tools, variables])
         if not traits.any_parameter_name:
             tools = [splicer.with_held_names(tool) for tool in tools]
         for turn in turns:
@@ -158,6 +163,9 @@ class TemplateManager:
         if not found:
             raise TemplateError("it does not print the last message, so that cannot be continued")
         return head if tail.startswith(" ") else head.rstrip()
+
+    def _hide(self, value: Any) -> Any:
+        return value if self._server_args.parse_chat_markers else self._guard.hide(value)
 
     def _call_syntax(self, chat: Chat, dialect: Dialect) -> ReplySyntax:
         tools = chat.callable_tools

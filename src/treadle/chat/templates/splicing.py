@@ -22,6 +22,12 @@ class Splicer:
         self._key = f"q{secrets.token_hex(8)}"  # letters and digits pass through any filter
         self._texts: dict[str, tuple[str, str]] = {}  # each with the marker that it goes before
 
+    def hold(self, text: str) -> str:
+        """A placeholder, in whose place the text will stand as it is."""
+        number = str(len(self._texts))
+        self._texts[number] = text, ""
+        return f"{self._key}{number}q"
+
     def hold_quoted_tags(self, turn: dict[str, Any], tags: ReasoningTags) -> None:
         """Templates take all before a closing tag for reasoning, and leave it out."""
         head, close, tail = turn["content"].partition(tags.close)
@@ -60,9 +66,9 @@ class Splicer:
             number, pieces[place] = pieces[place], ""
             if number in self._texts:  # a result may repeat its call's name
                 text, marker = self._texts[number]
-                head, found, tail = pieces[place - 1].rpartition(marker)
-                if found:
-                    pieces[place - 1] = head + text + found + tail
+                before = pieces[place - 1]
+                if (at := before.rfind(marker)) >= 0:
+                    pieces[place - 1] = before[:at] + text + before[at:]
                     del self._texts[number]
         if self._texts:
             raise TemplateError("it leaves out a tool call")

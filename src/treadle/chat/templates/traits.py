@@ -8,7 +8,13 @@ from jinja2 import TemplateError
 from treadle.chat.conversation import Tool
 from treadle.chat.formats import MESSAGE_FORMATS, tool_formats
 from treadle.chat.parsers.reply import ReplyParser
-from treadle.chat.parsers.syntax import REASONING_TAGS, MessageFormat, ReasoningTags, ReplySyntax
+from treadle.chat.parsers.syntax import (
+    REASONING_TAGS,
+    WRAPPED_ANSWER_TAGS,
+    MessageFormat,
+    ReasoningTags,
+    ReplySyntax,
+)
 from treadle.chat.parsers.tool_format import ToolFormat
 from treadle.chat.templates.jinja import ChatTemplate
 from treadle.chat.templates.splicing import SCHEMA_WORDS
@@ -43,6 +49,7 @@ class Traits:
     lists_tools: bool = False  # and asks for calls in a format that we read
     any_parameter_name: bool = False  # even one like `description`
     shows_calls: bool = False  # and their results
+    shows_results: bool = False  # even if calls are text, as the model then wrote them
     parallel_calls: bool = False
     text_beside_calls: Literal["printed", "spliced", "own turn"] = "printed"
     any_call_id: bool = False  # Mistral's early templates insist on nine characters
@@ -66,18 +73,26 @@ def probe(template: ChatTemplate, tool_call_parser: str, reasoning_parser: str) 
     formats = tool_formats(template.source)
     message_format = _message_format(template.source, tool_call_parser, reasoning_parser)
     own_format = (
-        message_format or formats.get(tool_call_parser) or _detect_format(formats, offer, history)
+        message_format
+        or formats.get(tool_call_parser)
+        or _detect_format(formats, offer, history)
+        or _cued_format(formats, offer + history)
     )
     tool_format = own_format or formats["hermes"]
     # A template whose calls we cannot read is treated like one that knows no tools.
     uses_tools = own_format is not None or tool_call_parser == "none"
-    plain = _Prober(template, None).traits(tool_format if uses_tools else None)
     lists_tools = uses_tools and "probe-purpose" in offer
+    # Such a template leaves calls to the content, and still has a role for their results.
+    results_only = lists_tools and bool(tool_format.cues) and "probe-value" not in history
+    plain = _Prober(template, None, results_only).traits(tool_format if uses_tools else None)
+    with_tools = (
+        _Prober(template, _TOOLS, results_only).traits(tool_format) if lists_tools else plain
+    )
     return Dialect(
         message_format=message_format,
         tool_format=tool_format,
         reasoning_tags=_reasoning_tags(template.source, reasoning_parser, message_format),
-        with_tools=_Prober(template, _TOOLS).traits(tool_format) if lists_tools else plain,
+        with_tools=with_tools,
         without_tools=plain,
     )
 
@@ -93,8 +108,10 @@ def render_probe(
 
 
 class _Prober:
-    def __init__(self, template: ChatTemplate, tools: list[_Turn] | None) -> None:
-        self._template, self._tools = template, tools
+    def __init__(
+        self, template: ChatTemplate, tools: list[_Turn] | None, results_only: bool
+    ) -> None:
+        self._template, self._tools, self._results_only = template, tools, results_only
         self._reply_keys: _Turn = {}
         if not self._shows(_USER, _REPLY, _NEXT_USER):
             self._reply_keys = {"reasoning_content": ""}
@@ -105,7 +122,10 @@ class _Prober:
         reply_after_reply = self._opens_each_reply()
         placing = tool_format and self._text_beside_calls(tool_format, reply_after_reply)
         shows_calls = bool(placing) and shows(_USER, *loop)
-        work = loop if shows_calls else [_REPLY]
+        if self._results_only:
+            loop[0] = _REPLY
+        shows_results = shows_calls or (self._results_only and shows(_USER, *loop))
+        work = loop if shows_results else [_REPLY]
         system = _SYSTEM["content"] in self._render(_SYSTEM, _USER)
         first, later = [_SYSTEM] if system else [], self._render(_SYSTEM, _USER, *work)
         return Traits(
@@ -124,6 +144,7 @@ class _Prober:
             lists_tools=bool(self._tools),
             any_parameter_name=self._lists_any_parameter(),
             shows_calls=shows_calls,
+            shows_results=shows_results,
             parallel_calls=shows(_USER, *_loop("probecal1", "probecal2")),
             text_beside_calls=placing or "printed",
             any_call_id=shows(_USER, *_loop("call_0123456789")),
@@ -205,6 +226,12 @@ def _detect_format(formats: dict[str, ToolFormat], offer: str, history: str) -> 
     return None
 
 
+def _cued_format(formats: dict[str, ToolFormat], prompts: str) -> ToolFormat | None:
+    """The format that a template gives away when it lists tools, though it may print no call."""
+    cued = (it for it in formats.values() if any(cue in prompts for cue in it.cues))
+    return next(cued, None) if "probe-purpose" in prompts else None
+
+
 def _reasoning_tags(
     source: str, reasoning_parser: str, message_format: MessageFormat | None
 ) -> ReasoningTags | None:
@@ -212,6 +239,8 @@ def _reasoning_tags(
         return message_format.reasoning_tags
     if reasoning_parser != "auto":
         return REASONING_TAGS.get(reasoning_parser)
+    if "".join(WRAPPED_ANSWER_TAGS.answer) in source:
+        return WRAPPED_ANSWER_TAGS
     known = REASONING_TAGS.values()
     return next((tags for tags in known if tags.open in source or tags.close in source), None)
 

@@ -17,7 +17,9 @@ add_library(runtime STATIC
     csrc/ops/delta_net.cpp
     csrc/ops/moe.cpp
     csrc/ops/rows.cpp
+    csrc/runtime/adapter.cpp
     csrc/runtime/attention.cpp
+    csrc/runtime/blocks.cpp
     csrc/runtime/cpu.cpp
     csrc/runtime/instruction_sets.cpp
     csrc/runtime/matrix.cpp

@@ -29,6 +29,6 @@ benchmark: .venv/installed
 # Python changes take effect at once. A change under csrc/ builds the kernels again.
 .venv/installed: $(NATIVE)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[grpc,trace,gguf,test]'
+	.venv/bin/pip install --quiet --editable '.[grpc,trace,test]'
 	.venv/bin/python -m compileall -q src
 	touch $@

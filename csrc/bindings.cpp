@@ -57,7 +57,7 @@ void run_program(Program& program, nb::iterable spans, Ints taken_rows) {
     for (nb::handle span : spans) {
         sequences.push_back({field<Ints>(span, "token_ids"), field<int>(span, "start"),
                              field<Ints>(span, "pages"), field<Ints>(span, "window_pages"),
-                             field<int>(span, "state_slot")});
+                             field<int>(span, "state_slot"), field<int>(span, "adapter")});
     }
     nb::gil_scoped_release unlocked;
     program.run(std::move(sequences), std::move(taken_rows));
@@ -117,6 +117,28 @@ void fill_matrix(Matrix& matrix, int first_row, nb::handle data, const std::stri
     matrix.fill(first_row, borrowed.data(), borrowed.size(), data_type(type));
 }
 
+// `data` is whole rows of so many columns.
+nb::bytes to_floats(nb::handle data, const std::string& name, int columns) {
+    const Borrowed borrowed(data);
+    const DataType type = data_type(name);
+    check(columns >= 1 && borrowed.size() % type.row_bytes(columns) == 0, "the source must hold whole rows");
+    const size_t stride = type.row_bytes(columns), rows = borrowed.size() / stride;
+    Floats values(rows * columns);
+    for (size_t row = 0; row < rows; row++) {
+        read_floats(*instruction_sets().usable[0], borrowed.data() + row * stride, type, columns,
+                    &values[row * columns]);
+    }
+    return nb::bytes(values.data(), values.size() * sizeof(float));
+}
+
+using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void set_adapter(Matrix& matrix, int slot, FloatRows down, FloatRows up) {
+    check(down.shape(1) == size_t(matrix.spec().columns) && up.shape(0) == size_t(matrix.spec().rows) &&
+              down.shape(0) == up.shape(1), "the adapter does not fit the matrix");
+    matrix.set_adapter(slot, down.shape(0), down.data(), up.data());
+}
+
 // The array keeps the matrix alive.
 auto view_packed(const Matrix& matrix) {
     return nb::ndarray<nb::memview, const uint8_t, nb::ndim<1>>(matrix.packed(),
@@ -153,7 +175,8 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 
 void bind_memory(nb::module_& module) {
     bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "bf16_dot", "int8", "int4", "coded"});
-    bind_enum<Activation>(module, "Activation", {"none", "silu", "gelu_tanh", "sigmoid"});
+    bind_enum<Activation>(module, "Activation",
+                          {"none", "silu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
     nb::class_<Arena>(module, "Arena")
         .def(nb::init<>())
         .def_prop_ro("total_bytes", &Arena::total_bytes);
@@ -175,9 +198,12 @@ void bind_memory(nb::module_& module) {
         .def(nb::init<std::shared_ptr<Cpu>, Arena&, const MatrixSpec&>())
         .def_prop_ro("columns", [](const Matrix& matrix) { return matrix.spec().columns; })
         .def_prop_ro("outputs", &Matrix::outputs)
+        .def_prop_ro("has_adapters", [](const Matrix& matrix) { return matrix.max_adapter_rank() > 0; })
         .def("fill", fill_matrix)
         .def("packed", view_packed, nb::rv_policy::reference_internal)
         .def("use_packed", use_packed)
+        .def("reserve_adapters", &Matrix::reserve_adapters)
+        .def("set_adapter", set_adapter)
         .def("set_bias", &Matrix::set_bias);
     nb::class_<Buffer>(module, "Buffer")
         .def(nb::init<int, int>())
@@ -193,7 +219,7 @@ void bind_program(nb::module_& module) {
     nb::class_<ops::Norm>(module, "Norm").def(nb::init<Floats, float, Floats>());
     nb::class_<ops::AttentionSpec>(module, "AttentionSpec")
         .def(nb::init<std::shared_ptr<KvCache>, int, int, bool, int, float, Norm, Norm, Norm,
-                      bool>());
+                      bool, Floats, float, int>());
     nb::class_<ops::DeltaNetSpec>(module, "DeltaNetSpec")
         .def(nb::init<std::shared_ptr<StateCache>, int, Floats, Floats, Floats, ops::Norm>());
     nb::class_<ops::MoeSpec>(module, "MoeSpec")
@@ -207,10 +233,12 @@ void bind_program(nb::module_& module) {
         .def("add", ops::add)
         .def("multiply", ops::multiply)
         .def("columns", ops::columns)
+        .def("permute", ops::permute)
         .def("soft_cap", ops::soft_cap)
         .def("take_rows", ops::take_rows)
         .def("rotary_angles", ops::rotary_angles)
         .def("attention", ops::attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+        .def("convolve", ops::convolve)
         .def("delta_net", ops::delta_net)
         .def("moe", ops::moe)
         .def("call", &Program::add_batch_op)
@@ -233,6 +261,8 @@ NB_MODULE(_native, module) {
         .def("end_trace", [](Cpu& cpu) { return cpu.pool.end_trace(); })
         .def_prop_ro("kernels", [](const Cpu& cpu) { return std::string(cpu.kernels.name); });
     module.def("checksum", checksum_of);
+    module.def("set_grid", [](const std::string& name, std::vector<uint16_t> entries) { set_grid(name, entries); });
+    module.def("to_floats", to_floats);
     bind_memory(module);
     bind_program(module);
     nb::class_<SamplingRules>(module, "SamplingRules").def("__init__", init_rules);

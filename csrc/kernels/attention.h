@@ -336,8 +336,10 @@ void merge_partials(float* total, const float* partial, int rows, int head_dim) 
 }
 
 template <class Kv>
-void finish_attention(float* total, int head_dim, float* output) {
-    const float scale = 1 / load<LaneSums>(total + padded(head_dim)).total();
+void finish_attention(float* total, int head_dim, float sink, float* output) {
+    const float lead = smaller(sink * kLog2E - total[top_score_at(head_dim)], 100.f);
+    const float sink_weight = power_of_two(splat(lead), Kv::kIntegers ? Kv::kLargestWeight : 1)[0];
+    const float scale = 1 / (load<LaneSums>(total + padded(head_dim)).total() + sink_weight);
     if (Kv::kBytes) rotate_evenly(total, padded(head_dim));
     for_each_vector(head_dim, [&](int at, int lanes) INLINED {
         store_first(output + at, lanes, load(total + at) * scale);

@@ -2,9 +2,8 @@
 //
 // They cannot be rotated without rounding them again, so they keep their codes and scales, and the
 // activations get a scale for each group of 32. For each group a record has a step of two vectors
-// per bit of the codes, and then the group's factors: a scale, perhaps an offset, perhaps both
-// again for the second half. Factors are f16, or with two levels bytes, and the record then starts
-// with the f16 numbers that multiply them.
+// per bit of the codes, and then the multiples of the group's factors: a scale, perhaps an offset,
+// perhaps both again for the second half. If there are units, they come at the record's start.
 #pragma once
 
 #include "kernels/tile.h"
@@ -35,12 +34,24 @@ struct alignas(kLineBytes) CodedInput {
     float totals[2 * kCodedGroups];    // of the activations, for the offsets
 };
 
-// Reads a record. In an expanded one, codes are bytes and factors are floats.
-template <int Bits, bool Halves, bool IsExpanded = false>
+// What the kernels multiply in place of each code.
+struct LevelTable {
+    uint8_t entries[16];
+
+    INLINE LevelTable(const Levels* levels, int bits) {
+        for (int i = 0; bits && i < 16; i++)
+            entries[i] = levels->values[i] + (bits == 8 ? kByteMiddle : 1 << (bits - 1));
+    }
+};
+
+// Reads a record. In an expanded one, codes are bytes and factors are floats. With `LevelBits`,
+// codes are looked up, and become numbers of so many bits.
+template <int Bits, bool Halves, int LevelBits = 0, bool IsExpanded = false>
 struct CodedLayout {
     using Input = CodedInput;
+    static constexpr int kBits = LevelBits ? LevelBits : Bits;
     // Only narrow sums make the arithmetic depend on how large the codes are.
-    using Expanded = CodedLayout<!kNarrowSums || Bits == 8 ? 8 : Bits <= 4 ? 4 : 6, Halves, true>;
+    using Expanded = CodedLayout<!kNarrowSums || kBits == 8 ? 8 : kBits <= 5 ? 4 : 6, Halves, 0, true>;
     static constexpr int kTileRows = kCodedTileRows;
     static constexpr int kCodeBytes = (IsExpanded ? 8 : Bits) * 2 * kVectorBytes;
 
@@ -48,13 +59,22 @@ struct CodedLayout {
         return (1 + Halves) * (1 + coding.has_offsets);
     }
 
+    // Where the units of a group lie in its record.
+    static constexpr size_t units_at(Coding coding, int group) {
+        return (group >> coding.unit_shift) * (1 + coding.has_offsets) * kVectorBytes;
+    }
+
     static constexpr size_t head_bytes(Coding coding) {
-        return !IsExpanded && coding.two_levels ? (1 + coding.has_offsets) * kVectorBytes : 0;
+        return !IsExpanded && has_units(coding) ? units_at(coding, kCodedGroups) : 0;
     }
 
     static constexpr size_t group_bytes(Coding coding) {
         const int count = factors(coding);
-        const int vectors = IsExpanded ? 2 * count : coding.two_levels ? (count + 1) / 2 : count;
+        const int vectors = IsExpanded                               ? 2 * count
+                            : !has_units(coding)                     ? count
+                            : coding.multiples == Multiples::bytes   ? (count + 1) / 2
+                            : coding.multiples == Multiples::nibbles ? 1
+                                                                     : 0;
         return kCodeBytes + vectors * kVectorBytes;
     }
 
@@ -62,7 +82,7 @@ struct CodedLayout {
         return head_bytes(coding) + columns / kCodedSize * group_bytes(coding);
     }
 
-    static INLINE Ints read_codes(const uint8_t* group, int quad, int side) {
+    static INLINE Ints read_codes(const uint8_t* group, int quad, int side, const LevelTable& table) {
         constexpr Plane low = low_plane(IsExpanded ? 8 : Bits), high = high_plane(Bits);
         const auto words = [&](Plane plane) INLINED {
             return load<Words>(group + (2 * plane.step(quad) + side) * kVectorBytes);
@@ -72,18 +92,41 @@ struct CodedLayout {
             const int up = low.bits - high.shift(quad);
             codes |= (up >= 0 ? words(high) << up : words(high) >> -up) & high.mask() << low.bits;
         }
-        return Ints(codes);
+        return LevelBits ? look_up(table.entries, Ints(codes)) : Ints(codes);
     }
 
-    static INLINE Floats read_factor(const uint8_t* record, const uint8_t* group, Coding coding,
-                                     int half, bool is_offset, int side) {
-        const int index = half * (1 + coding.has_offsets) + is_offset, entry = 2 * index + side;
-        group += kCodeBytes;
-        if (IsExpanded) return load(group + entry * kVectorBytes);
-        if (!coding.two_levels) return load_f16(group + entry * kVectorBytes / 2);
-        const Words four = load<Words>(group + entry / 4 * kVectorBytes);
-        return to_floats(Ints(four << (24 - entry % 4 * 8)) >> 24) *
-               load_f16(record + (2 * is_offset + side) * kVectorBytes / 2);
+    // Gives one factor of the group that lies `at` these bytes into each record, for both sides.
+    template <int Vectors>
+    static INLINE void read_factor(const uint8_t* const* records, size_t at, int group, Coding coding,
+                                   int half, bool is_offset, Floats (&factor)[Vectors]) {
+        const int first = 2 * (half * (1 + coding.has_offsets) + is_offset);
+        const auto each = [&](auto read) INLINED {
+            UNROLL for (int v = 0; v < Vectors; v++)
+                factor[v] = read(records[v / 2] + at + kCodeBytes, first + v % 2, v);
+        };
+        const auto unit = [&](int v) INLINED {
+            const int entry = 2 * is_offset + v % 2;
+            return load_f16(records[v / 2] + units_at(coding, group) + entry * kVectorBytes / 2);
+        };
+        using Bytes = const uint8_t*;
+        if (IsExpanded) {
+            each([&](Bytes own, int entry, int) INLINED { return load(own + entry * kVectorBytes); });
+        } else if (coding.multiples == Multiples::bytes) {
+            each([&](Bytes own, int entry, int v) INLINED {
+                const Words four = load<Words>(own + entry / 4 * kVectorBytes);
+                return to_floats(Ints(four << (24 - entry % 4 * 8)) >> 24) * unit(v);
+            });
+        } else if (coding.multiples == Multiples::f16) {
+            each([&](Bytes own, int entry, int) INLINED { return load_f16(own + entry * kVectorBytes / 2); });
+        } else if (LevelBits && coding.multiples == Multiples::bf16) {
+            each([&](Bytes own, int, int v) INLINED { return widen_bf16(load<Words>(own), v % 2); });
+        } else if (Bits == 2 && coding.multiples == Multiples::nibbles) {
+            each([&](Bytes own, int entry, int v) INLINED {
+                return to_floats(Ints(load<Words>(own) >> 4 * entry & 15)) * unit(v);
+            });
+        } else {
+            each([&](Bytes, int, int v) INLINED { return unit(v); });
+        }
     }
 
     static void prepare(const Panels& panels, const float* values, int columns, Input* input) {
@@ -91,8 +134,8 @@ struct CodedLayout {
         typedef int8_t Bytes __attribute__((vector_size(kLanes)));
         constexpr int kVectors = kCodedSize / kLanes;
         const Coding coding = panels.coding;
-        const int middle = (coding.has_offsets ? 0 : 1 << (Bits - 1)) -
-                           (Bits == 8 ? 128 - kByteMiddle : 0);
+        const int middle = (coding.has_offsets ? 0 : 1 << (kBits - 1)) -
+                           (kBits == 8 ? 128 - kByteMiddle : 0);
         for (int group = 0; group < columns / kCodedSize; group++) {
             Floats rest[kVectors];
             std::memcpy(rest, values + group * kCodedSize, sizeof rest);
@@ -122,12 +165,12 @@ struct CodedLayout {
     static INLINE void add_half(Ints (&dots)[Rows][Vectors], Weights weights, Inputs inputs) {
         if constexpr (!kNarrowSums) return add_quads<kCodedQuads / 2>(dots, weights, inputs);
         else {
-            constexpr int kRunQuads = Bits == 8 ? 1 : Bits == 6 ? 2 : 4;  // that fit 16 bits
+            constexpr int kRunQuads = kBits == 8 ? 1 : kBits == 6 ? 2 : 4;  // that fit 16 bits
             UNROLL for (int first = 0; first < kCodedQuads / 2; first += kRunQuads) {
                 Ints runs[Rows][Vectors] = {};
                 const auto run_weights = [&](int quad, int v) INLINED { return weights(first + quad, v); };
                 const auto run_inputs = [&](int row) INLINED { return inputs(row) + 4 * first; };
-                if constexpr (Bits == 8) {
+                if constexpr (kBits == 8) {
                     add_words(
                         dots, [&](int v) INLINED { return run_weights(0, v); }, run_inputs,
                         [](auto sums, Ints w, Ints x) INLINED { return dot_signed_quads(sums, w, x); });
@@ -145,6 +188,7 @@ struct CodedLayout {
         constexpr int kVectors = 2 * Panels;
         const Input* inputs = reinterpret_cast<const Input*>(tile.inputs);
         const Coding coding = tile.coding;
+        const LevelTable table(coding.levels, LevelBits);
         Floats sums[Rows][kVectors];
         for_each_sum<Rows, kVectors>(
             [&](int row, int v) INLINED { sums[row][v] = tile.sums[row * kVectors + v]; });
@@ -161,26 +205,24 @@ struct CodedLayout {
                 add_half(
                     dots,
                     [&](int quad, int v) INLINED {
-                        return read_codes(tile.records[v / 2] + at, half * 4 + quad, v % 2);
+                        return read_codes(tile.records[v / 2] + at, half * 4 + quad, v % 2, table);
                     },
                     [&](int row) INLINED { return inputs[row].codes + group * kCodedSize + half * 16; });
             };
             const auto finish = [&](int half) INLINED {
-                const auto factor = [&](bool is_offset, int v) INLINED {
-                    const uint8_t* record = tile.records[v / 2];
-                    return read_factor(record, record + at, coding, half, is_offset, v % 2);
-                };
+                Floats factor[kVectors];
+                read_factor(tile.records, at, group, coding, half, false, factor);
                 UNROLL for (int v = 0; v < kVectors; v++) {
-                    const Floats scale = factor(false, v);
                     UNROLL for (int row = 0; row < Rows; row++) {
                         sums[row][v] = multiply_add(to_floats(dots[row][v]),
-                                                    scale * inputs[row].scales[group], sums[row][v]);
+                                                    factor[v] * inputs[row].scales[group], sums[row][v]);
                     }
                 }
-                if (!coding.has_offsets) return;
+                if (LevelBits || !coding.has_offsets) return;
+                read_factor(tile.records, at, group, coding, half, true, factor);
                 add_outer_product(
                     sums, [&](int row) INLINED { return inputs[row].totals[half * kCodedGroups + group]; },
-                    [&](int v) INLINED { return factor(true, v); });
+                    [&](int v) INLINED { return factor[v]; });
             };
             start(0), multiply(0);
             if (Halves) finish(0), start(1);
@@ -191,14 +233,17 @@ struct CodedLayout {
     }
 
     static void expand(const uint8_t* record, Coding coding, int columns, uint8_t* target) {
-        const uint8_t* group = record + head_bytes(coding);
-        for (int at = 0; at < columns; at += kCodedSize, group += group_bytes(coding)) {
-            const auto append = [&](auto vector) INLINED { store(target, vector), target += kVectorBytes; };
-            UNROLL for (int i = 0; i < 2 * kCodedQuads; i++) append(read_codes(group, i / 2, i % 2));
+        const LevelTable table(coding.levels, LevelBits);
+        const auto append = [&](auto vector) INLINED { store(target, vector), target += kVectorBytes; };
+        size_t at = head_bytes(coding);
+        for (int group = 0; group < columns / kCodedSize; group++, at += group_bytes(coding)) {
+            UNROLL for (int i = 0; i < 2 * kCodedQuads; i++)
+                append(read_codes(record + at, i / 2, i % 2, table));
             for (int half = 0; half <= Halves; half++) {
                 for (int is_offset = 0; is_offset <= coding.has_offsets; is_offset++) {
-                    UNROLL for (int side = 0; side < 2; side++)
-                        append(read_factor(record, group, coding, half, is_offset, side));
+                    Floats factor[2];
+                    read_factor(&record, at, group, coding, half, is_offset, factor);
+                    append(factor[0]), append(factor[1]);
                 }
             }
         }
@@ -218,40 +263,50 @@ struct CodedLayout {
         }
         UNROLL for (int step = 0; step < Bits; step++)
             store(group + step * 2 * kVectorBytes + 4 * channel, steps[step]);
+        pack_factors(record + units_at(coding, index), group + kCodeBytes, coding, channel, source);
+    }
 
+    static void pack_factors(uint8_t* units, uint8_t* multiples, Coding coding, int channel,
+                             const CodedGroup& source) {
         const auto store_half = [&](uint8_t* vector, float value) {
             uint16_t narrow[kLanes];
             store_f16(narrow, splat(value));
             store(vector + 2 * channel, narrow[0]);
         };
+        uint8_t* word = multiples + channel % kLanes * 4;
         for (int i = 0; i < factors(coding); i++) {
             const int half = i / (1 + coding.has_offsets), is_offset = i % (1 + coding.has_offsets);
-            const int entry = 2 * i + channel / kLanes;
-            if (!coding.two_levels) {
-                store_half(group + kCodeBytes + i * kVectorBytes,
-                           source.units[is_offset] * source.multiples[half][is_offset]);
-                continue;
+            const int side = channel / kLanes, entry = 2 * i + side;
+            const int multiple = source.multiples[half][is_offset];
+            const float unit = source.units[is_offset], whole = unit * multiple;
+            if (has_units(coding)) store_half(units + is_offset * kVectorBytes, unit);
+            switch (coding.multiples) {
+                case Multiples::none: break;
+                case Multiples::nibbles: word[i] = (word[i] & 0xf0 >> 4 * side) | multiple << 4 * side; break;
+                case Multiples::bytes: word[entry / 4 * kVectorBytes + entry % 4] = multiple; break;
+                case Multiples::f16: store_half(multiples + i * kVectorBytes, whole); break;
+                case Multiples::bf16: store(word + 2 * side, uint16_t(load<uint32_t>(&whole) >> 16));
             }
-            store_half(record + is_offset * kVectorBytes, source.units[is_offset]);
-            group[kCodeBytes + entry / 4 * kVectorBytes + channel % kLanes * 4 + entry % 4] =
-                source.multiples[half][is_offset];
         }
     }
 
     static void unpack(const uint8_t* record, Coding coding, int channel, int columns, float* output) {
+        const LevelTable table(coding.levels, LevelBits);
         const int side = channel / kLanes, lane = channel % kLanes;
-        const uint8_t* group = record + head_bytes(coding);
-        for (int at = 0; at < columns; at += kCodedSize, group += group_bytes(coding)) {
+        const int middle = coding.has_offsets ? 0 : 1 << (kBits - 1);
+        size_t at = head_bytes(coding);
+        for (int group = 0; group < columns / kCodedSize; group++, at += group_bytes(coding)) {
             for (int quad = 0; quad < kCodedQuads; quad++) {
                 const int half = Halves && quad >= kCodedQuads / 2;
-                const float scale = read_factor(record, group, coding, half, false, side)[lane];
-                const float offset = coding.has_offsets
-                                         ? read_factor(record, group, coding, half, true, side)[lane]
-                                         : scale * -(1 << (Bits - 1));
-                uint32_t codes = read_codes(group, quad, side)[lane];
-                if (Bits == 8 && kByteMiddle == 0) codes ^= 0x80808080;
-                for (int byte = 0; byte < 4; byte++)
-                    *output++ = (codes >> 8 * byte & 0xff) * scale + offset;
+                Floats scale[2], offset[2] = {};
+                read_factor(&record, at, group, coding, half, false, scale);
+                if (coding.has_offsets) read_factor(&record, at, group, coding, half, true, offset);
+                uint32_t codes = read_codes(record + at, quad, side, table)[lane];
+                if (kBits == 8 && kByteMiddle == 0) codes ^= 0x80808080;
+                for (int byte = 0; byte < 4; byte++) {
+                    const int code = codes >> 8 * byte & 0xff;
+                    *output++ = (code - middle) * scale[side][lane] + offset[side][lane];
+                }
             }
         }
     }

@@ -5,14 +5,15 @@
 
 namespace {
 
-void convolve(const float* const* rows, const float* weights, int taps, int width, float* output) {
+void convolve(const float* const* rows, const float* weights, int taps, int width,
+              Activation activation, float* output) {
     for_each_vector(width, [&](int at, int lanes) INLINED {
         Floats sum = {};
         for (int tap = 0; tap < taps; tap++) {
             const Floats weight = load_first(weights + size_t(tap) * width + at, lanes);
             sum = multiply_add(load_first(rows[tap] + at, lanes), weight, sum);
         }
-        store_first(output + at, lanes, activate(sum, Activation::silu));
+        store_first(output + at, lanes, activate(sum, activation));
     });
 }
 

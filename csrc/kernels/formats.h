@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/coded.h"
+#include "kernels/grids.h"
 #include "kernels/integers.h"
 #include "kernels/matmul.h"
 
@@ -11,6 +11,14 @@ namespace {
 
 template <class Body>
 INLINE auto with_coding(Coding coding, Body body) {
+    if (coding.grid) return body(GridLayout{});
+    if (coding.levels) {
+        if (coding.bits == 3) return body(CodedLayout<3, true, 8>{});
+        if constexpr (kNarrowSums) {
+            if (coding.levels->are_small) return body(CodedLayout<4, false, 5>{});
+        }
+        return body(CodedLayout<4, false, 8>{});
+    }
     switch (coding.bits) {
         case 2: return body(CodedLayout<2, true>{});
         case 3: return body(CodedLayout<3, true>{});

@@ -21,25 +21,47 @@ constexpr int kCodedSize = 32;      // values in a group of weights that came al
 // and scales of an already quantized checkpoint.
 enum class Format { f32, f16, bf16, bf16_dot, int8, int4, coded };
 
-enum class Activation { none, silu, gelu_tanh, sigmoid };
+enum class Activation { none, silu, gelu_tanh, sigmoid, clamped_swiglu };
 
-// A coded weight is `code * scale + offset`.
+// What each group holds of a scale or an offset. The first three multiply a unit.
+enum class Multiples : uint8_t { none, nibbles, bytes, f16, bf16 };
+
+// What the codes of a type with uneven steps stand for.
+struct Levels {
+    int8_t values[16];
+    bool are_small;  // all lie within 15 of zero
+};
+
+// The runs of codes that a type allows. An entry has eight of 2 bits, or four of 3 bits in nibbles.
+struct Grid {
+    alignas(64) uint16_t entries[2048];
+    int size;
+};
+
+constexpr int kGridShifts[4] = {0, 8, 4, 12};  // of those nibbles
+
+// A coded weight is `code * scale + offset`, or with levels `levels[code] * scale`.
 struct Coding {
-    int bits;          // 2 to 6, or 8
+    uint8_t bits;      // 2 to 6, or 8
     bool halves;       // each half of a group has its own scale and offset
     bool has_offsets;  // if not, the middle code stands for zero
-    bool two_levels;   // scales and offsets are small multiples of units that a block shares
+    Multiples multiples;
+    uint8_t unit_shift;  // 2 to this power of groups share their f16 units
+    const Levels* levels;
+    const Grid* grid;  // a quad of 4-bit codes is kept as an index into this, and four signs
 
-    bool operator==(Coding other) const {
+    bool operator==(const Coding& other) const {
         return bits == other.bits && halves == other.halves && has_offsets == other.has_offsets &&
-               two_levels == other.two_levels;
+               multiples == other.multiples && unit_shift == other.unit_shift &&
+               levels == other.levels && grid == other.grid;
     }
 };
 
 struct CodedGroup {
     uint8_t codes[kCodedSize];
-    float units[2];          // of the scale and of the offset
-    int8_t multiples[2][2];  // [half][is_offset]
+    float units[2];                         // of the scale and of the offset
+    int8_t multiples[2][2];                 // [half][is_offset]
+    uint16_t grid_indices[kCodedSize / 4];  // if the type has a grid of quads
 };
 
 // A matrix in panels, each two vectors of output channels wide with a channel in every lane.
@@ -59,6 +81,21 @@ struct PanelSizes {
     size_t input_bytes;  // of one block of one prepared row
 };
 
+constexpr int kRankUnit = 8;  // an adapter's ranks are projected so many at a time
+
+// The ranks of an adapter that reach one vector of a matrix's channels.
+struct RankRun {
+    uint32_t first_step;  // a step is a vector with two ranks of bf16 in each lane
+    uint16_t first_rank, steps;
+};
+
+// What one row's LoRA adapter adds to a product, before the activation.
+struct LowRankRow {
+    const RankRun* runs;  // null if it has none
+    const uint32_t* steps;
+    const float* hidden;  // the row's projection to the adapter's ranks
+};
+
 struct Product {
     Panels weights;
     const float* bias;  // in panel order, or null
@@ -69,6 +106,7 @@ struct Product {
     size_t block_stride;
     float* output;
     size_t output_stride;
+    const LowRankRow* low_rank = nullptr;  // for each row
 };
 
 struct Range {
@@ -95,7 +133,8 @@ struct AttentionKernels {
     void (*prepare_query)(const float* query, int head_dim, float scale, float* prepared);
     // Merges the block into each row's partial result.
     void (*attend_block)(const AttentionBlock& block, float* partials);
-    void (*finish)(float* partial, int head_dim, float* output);
+    // `sink` is a score that joins the softmax and has no value, or minus infinity.
+    void (*finish)(float* partial, int head_dim, float sink, float* output);
 };
 
 // Consecutive tokens of one value head of a gated DeltaNet layer.
@@ -111,6 +150,7 @@ struct DeltaRun {
 
 // These are static so that the linker cannot hand one instruction set's copy to another.
 static constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+static constexpr bool has_units(const Coding& coding) { return coding.multiples < Multiples::f16; }
 static constexpr int padded(int width) { return ceil_div(width, kMaxLanes) * kMaxLanes; }
 
 static constexpr int padded_state(int width) {
@@ -141,6 +181,8 @@ struct Kernels {
     // Puts a row of activations into the form that the format multiplies.
     void (*prepare_row)(const Panels& panels, const float* row, uint8_t* input, size_t block_stride);
     void (*multiply)(const Product& product, Range panels);
+    // `kRankUnit` dot products. For each vector of the row, `steps` has one for each pair of ranks.
+    void (*project)(const uint32_t* steps, const float* row, int width, float* output);
 
     // `left * left_scale + right * right_scale`
     void (*blend)(const float* left, float left_scale, const float* right, float right_scale,
@@ -154,9 +196,9 @@ struct Kernels {
                       int width, float* output);
     void (*rotate_head)(float* head, const float* cosines, const float* sines, int pairs);
 
-    // `silu(sum of rows[tap] * weights[tap])`
+    // `activation(sum of rows[tap] * weights[tap])`
     void (*convolve)(const float* const* rows, const float* weights, int taps, int width,
-                     float* output);
+                     Activation activation, float* output);
     void (*delta_rule)(const DeltaRun& run);
 
     AttentionKernels attention[3];  // by KvFormat

@@ -163,4 +163,10 @@ INLINE Floats activate(Floats x, Activation activation) {
     }
 }
 
+INLINE Floats activate_gated(Floats gates, Floats values, Activation activation) {
+    if (activation != Activation::clamped_swiglu) return activate(gates, activation) * values;
+    const Floats limit = splat(7.f), gate = smaller(limit, gates);
+    return gate / (1.f + exponential(gate * -1.702f)) * (larger(-limit, smaller(limit, values)) + 1.f);
+}
+
 }  // namespace

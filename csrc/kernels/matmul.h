@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "kernels/tile.h"
+#include "kernels/low_rank.h"
 
 namespace {
 
@@ -32,8 +32,9 @@ inline void write_sums(const Product& product, int panel, int first_row, int row
         Floats left = sums[0], right = sums[1];
         if (passes == 2) left += sums[stride], right += sums[stride + 1];
         if (bias) left += load(bias), right += load(bias + kLanes);
+        if (product.low_rank) add_low_rank(product.low_rank[first_row + row], panel, left, right);
         if (gated) {
-            store(output, activate(left, activation) * right);
+            store(output, activate_gated(left, right, activation));
         } else {
             store(output, activate(left, activation));
             store(output + kLanes, activate(right, activation));

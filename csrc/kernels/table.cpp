@@ -20,7 +20,7 @@ namespace treadle::tables {
 static constexpr Kernels table(const char* name, decltype(Kernels::multiply) multiply) {
     return {
         name, kLanes,
-        panel_sizes, widen, pack_row, pack_coded, unpack_row, prepare_row, multiply,
+        panel_sizes, widen, pack_row, pack_coded, unpack_row, prepare_row, multiply, project,
         blend, gate, soft_cap, normalize, rotate_head,
         convolve, delta_rule,
         {kAttention<Float16Kv>, kAttention<Int16Kv>, kAttention<Int8Kv>}, merge_partials,

@@ -18,6 +18,9 @@ void check_spec(const AttentionSpec& spec, const KvCache::Layer& shape) {
     check(spec.query_heads >= 1 && spec.query_heads <= 4096 && spec.query_heads % shape.heads == 0,
           "the query heads must be a multiple of the KV heads");
     check(spec.scale > 0 && spec.window >= 0, "the attention's scale or window is out of range");
+    check(spec.sinks.empty() || spec.sinks.size() == size_t(spec.query_heads),
+          "there must be one sink for each head");
+    check(spec.growth_period >= 1, "the queries' growth has no period");
     for (const auto* norm : {&spec.query_norm, &spec.key_norm, &spec.value_norm}) {
         if (*norm) (*norm)->check_width(shape.head_dim);
     }
@@ -57,18 +60,24 @@ void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpe
 
     // The row op's copies of `spec` and the buffers keep alive all that this refers to.
     const Kernels& kernels = program.kernels;
+    spec.sinks.resize(spec.query_heads, -INFINITY);
     const AttentionLayer layer = {kernels.attention[int(spec.cache->format)], *spec.cache, shape,
-                                  spec.window, spec.query_heads, spec.scale, *input, *output};
+                                  spec.window, spec.query_heads, spec.scale, *input, *output,
+                                  spec.sinks};
     program.add_row_op(Scope::tokens, shape.heads, [=, &program, &kernels](int index, int head) {
         const float* turns = angles ? angles->row(index) : nullptr;
         const int group = layer.heads_per_kv();
         float* query = input->row(index) + head * group * head_dim;
         prepare_heads(kernels, query, group, head_dim, spec.query_norm, turns, pairs);
+        const Row& row = program.rows[index];
+        if (spec.growth != 0) {
+            const float factor = 1 + spec.growth * std::log1p(float(row.position / spec.growth_period));
+            for (int i = 0; i < group * head_dim; i++) query[i] *= factor;
+        }
         if (!spec.writes) return;
         float *key = input->row(index) + queries + head * head_dim, *value = key + keys;
         prepare_heads(kernels, key, 1, head_dim, spec.key_norm, turns, pairs);
         prepare_heads(kernels, value, 1, head_dim, spec.value_norm, nullptr, 0);
-        const Row& row = program.rows[index];
         uint8_t* page = layer.cache.page(layer.shape, head, layer.pages(row)[row.position / kPageSize]);
         layer.kernels.store_head(key, value, head_dim, row.position % kPageSize, page);
     });

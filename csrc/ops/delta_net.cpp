@@ -6,16 +6,61 @@
 namespace treadle::ops {
 namespace {
 
-struct DeltaNet {
+// A causal convolution of the input's first columns, which goes on from each sequence's tail.
+struct Convolution {
     Program& program;
-    DeltaNetSpec spec;
+    std::shared_ptr<StateCache> cache;
+    int layer;
     StateShape shape;
-    BufferRef input, mixed, output;
+    std::vector<float> taps;
+    BufferRef input;
+
+    Convolution(Program& program, std::shared_ptr<StateCache> cache, int layer,
+                std::vector<float> weights, BufferRef input)
+        : program(program), cache(cache), layer(layer), shape(cache->shape(layer)),
+          taps(std::move(weights)), input(input) {
+        check(taps.size() == size_t(shape.conv_taps) * shape.conv_columns(),
+              "a convolution has the wrong size");
+        check(!program.limits.states || program.limits.states == cache,
+              "layers of one kind share a pool");
+        program.limits.states = cache;
+    }
+
+    // The sequence's input at `index`. Negative ones are from earlier steps.
+    const float* input_at(const Sequence& sequence, int index) const {
+        if (index >= 0) return input->row(sequence.first_row + index);
+        const float* tail = cache->tail(sequence.state_slot, layer);
+        return tail + (shape.conv_taps - 1 + index) * shape.conv_columns();
+    }
+
+    void apply(int row, Activation activation, float* output) const {
+        const Sequence& sequence = *program.rows[row].sequence;
+        const float* rows[StateCache::kMaxTaps];
+        for (int tap = 0; tap < shape.conv_taps; tap++) {
+            rows[tap] = input_at(sequence, row - sequence.first_row - (shape.conv_taps - 1) + tap);
+        }
+        program.kernels.convolve(rows, taps.data(), shape.conv_taps, shape.conv_columns(),
+                                 activation, output);
+    }
+
+    void keep_tail(const Sequence& sequence) const {
+        const int kept = shape.conv_taps - 1, columns = shape.conv_columns();
+        float* tail = cache->tail(sequence.state_slot, layer);
+        for (int i = 0; i < kept; i++) {
+            const float* source = input_at(sequence, int(sequence.token_ids.size()) - kept + i);
+            std::memmove(tail + i * columns, source, columns * sizeof(float));
+        }
+    }
+};
+
+struct DeltaNet : Convolution {
+    DeltaNetSpec spec;
+    BufferRef mixed, output;
     Norm query_norm, key_norm;
 
     void operator()(int rows) const {
         ThreadPool& pool = program.cpu->pool;
-        pool.for_each(rows, [&](int row, int) { convolve(row); });
+        pool.for_each(rows, [&](int row, int) { mix(row); });
         const int heads = shape.value_heads;
         pool.for_each(program.sequences.size() * heads, [&](int task, int) {
             const Sequence& sequence = program.sequences[task / heads];
@@ -24,32 +69,11 @@ struct DeltaNet {
         });
     }
 
-    // The sequence's input at `index`. Negative ones are from earlier steps.
-    const float* input_at(const Sequence& sequence, int index) const {
-        if (index >= 0) return input->row(sequence.first_row + index);
-        const float* tail = spec.cache->tail(sequence.state_slot, spec.layer);
-        return tail + (shape.conv_taps - 1 + index) * shape.conv_columns();
-    }
-
-    void convolve(int row) const {
-        const Sequence& sequence = *program.rows[row].sequence;
-        const float* taps[StateCache::kMaxTaps];
-        for (int tap = 0; tap < shape.conv_taps; tap++) {
-            taps[tap] = input_at(sequence, row - sequence.first_row - (shape.conv_taps - 1) + tap);
-        }
+    void mix(int row) const {
         float* head = mixed->row(row);
-        program.kernels.convolve(taps, spec.conv.data(), shape.conv_taps, mixed->width, head);
+        apply(row, Activation::silu, head);
         for (int i = 0; i < 2 * shape.key_heads; i++, head += shape.key_dim) {
             (i < shape.key_heads ? query_norm : key_norm).apply(program.kernels, head, head);
-        }
-    }
-
-    void keep_tail(const Sequence& sequence) const {
-        const int kept = shape.conv_taps - 1, columns = shape.conv_columns();
-        float* tail = spec.cache->tail(sequence.state_slot, spec.layer);
-        for (int i = 0; i < kept; i++) {
-            const float* source = input_at(sequence, int(sequence.token_ids.size()) - kept + i);
-            std::memmove(tail + i * columns, source, columns * sizeof(float));
         }
     }
 
@@ -90,23 +114,34 @@ Norm to_length(float length, int width) {
 
 }  // namespace
 
+void convolve(Program& program, BufferRef input, std::shared_ptr<StateCache> cache, int layer,
+              std::vector<float> taps, BufferRef output) {
+    const Convolution convolution(program, cache, layer, std::move(taps), input);
+    check(input != output, "a convolution cannot overwrite its input");
+    for (const BufferRef& buffer : {input, output})
+        program.check_buffer(buffer, convolution.shape.conv_columns());
+    program.add_batch_op(Scope::tokens, [=, &program](int rows) {
+        program.cpu->pool.for_each(rows, [&](int row, int) {
+            convolution.apply(row, Activation::none, output->row(row));
+        }, "convolve");
+        for (const Sequence& sequence : program.sequences) convolution.keep_tail(sequence);
+    });
+}
+
 void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef output) {
-    const StateShape shape = spec.cache->shape(spec.layer);
+    const Convolution convolution(program, spec.cache, spec.layer, std::move(spec.conv), input);
+    const StateShape& shape = convolution.shape;
     const size_t heads = shape.value_heads;
-    check(spec.conv.size() == size_t(shape.conv_taps) * shape.conv_columns() &&
-              spec.decay_rate.size() == heads && spec.decay_bias.size() == heads,
+    check(shape.key_dim >= 1 && spec.decay_rate.size() == heads && spec.decay_bias.size() == heads,
           "a DeltaNet vector has the wrong size");
     spec.norm.check_width(shape.value_dim);
     program.check_buffer(output, heads * shape.value_dim);
     program.check_buffer(input, shape.conv_columns() + output->width + 2 * heads);
-    check(!program.limits.states || program.limits.states == spec.cache,
-          "layers of one kind share a pool");
-    program.limits.states = spec.cache;
 
     const BufferRef mixed = program.scratch(0, program.max_rows, shape.conv_columns());
     const Norm query_norm = to_length(1 / std::sqrt(float(shape.key_dim)), shape.key_dim);
-    program.add_batch_op(Scope::tokens, DeltaNet{program, std::move(spec), shape, input, mixed,
-                                                 output, query_norm, to_length(1, shape.key_dim)});
+    program.add_batch_op(Scope::tokens, DeltaNet{convolution, std::move(spec), mixed, output,
+                                                 query_norm, to_length(1, shape.key_dim)});
 }
 
 }  // namespace treadle::ops

@@ -35,6 +35,10 @@ struct AttentionSpec {
     float scale;
     std::optional<Norm> query_norm, key_norm, value_norm;
     bool gated;
+    std::vector<float> sinks = {};  // or one for each query head
+    // Queries are multiplied by 1 + growth * ln(1 + position / growth_period), rounded down.
+    float growth = 0;
+    int growth_period = 1;
 };
 
 struct DeltaNetSpec {
@@ -61,6 +65,8 @@ void add(Program& program, Scope scope, BufferRef left, BufferRef right, float s
          BufferRef output);
 void multiply(Program& program, Scope scope, BufferRef left, BufferRef right, BufferRef output);
 void columns(Program& program, Scope scope, BufferRef input, int first, BufferRef output);
+void permute(Program& program, Scope scope, BufferRef input, std::vector<int> order,
+             BufferRef output);
 void soft_cap(Program& program, Scope scope, BufferRef values, float cap);
 void take_rows(Program& program, BufferRef input, BufferRef output);
 
@@ -69,6 +75,8 @@ void rotary_angles(Program& program, std::vector<float> frequencies, float scale
 // `angles` may be null.
 void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec,
                BufferRef output);
+void convolve(Program& program, BufferRef input, std::shared_ptr<StateCache> cache, int layer,
+              std::vector<float> taps, BufferRef output);
 void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef output);
 void moe(Program& program, Scope scope, BufferRef input, BufferRef scores, MoeSpec spec,
          BufferRef output);

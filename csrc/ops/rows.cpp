@@ -43,6 +43,22 @@ void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef o
     });
 }
 
+// Each row's projection by its own adapter. Null if the matrix has none.
+static std::shared_ptr<LowRankRow[]> project_rows(Program& program, Scope scope, BufferRef input,
+                                                  MatrixRef matrix) {
+    if (!matrix->max_adapter_rank()) return nullptr;
+    constexpr int kParts = 2;
+    const std::shared_ptr<LowRankRow[]> rows(new LowRankRow[program.max_rows]);
+    const BufferRef hidden = program.scratch(2, program.max_rows, matrix->max_adapter_rank());
+    program.add_row_op(scope, kParts, [=, &program](int row, int part) {
+        const int token = scope == Scope::tokens ? row : program.taken_rows[row];
+        const Adapter* adapter = matrix->adapter(program.rows[token].sequence->adapter);
+        if (part == 0) rows[row] = adapter ? adapter->row(hidden->row(row)) : LowRankRow{};
+        if (adapter) adapter->project(input->row(row), part, kParts, hidden->row(row));
+    });
+    return rows;
+}
+
 void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output,
             int first) {
     check(input != output, "a product cannot overwrite its input");
@@ -54,9 +70,11 @@ void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, Bu
     const Multiplier::Input prepared = multiplier.reserve(*matrix, program.max_rows);
     program.add_row_op(scope, prepared.parts(),
                        [=](int row, int part) { prepared.prepare(input->row(row), row, part); });
+    const auto low_rank = project_rows(program, scope, input, matrix);
     program.add_batch_op(scope, [=, &multiplier](int rows) {
-        const Product product =
+        Product product =
             prepared.product(*matrix, {0, rows}, output->row(0) + first, output->stride);
+        product.low_rank = low_rank.get();
         multiplier.multiply(prepared, &product, 1, matrix->panel_count());
     });
 }
@@ -88,6 +106,16 @@ void columns(Program& program, Scope scope, BufferRef input, int first, BufferRe
     for (const BufferRef& buffer : {input, output}) program.check_buffer(buffer, buffer->width);
     program.add_row_op(scope, [=](int row) {
         std::copy_n(input->row(row) + first, output->width, output->row(row));
+    });
+}
+
+void permute(Program& program, Scope scope, BufferRef input, std::vector<int> order,
+             BufferRef output) {
+    check(input != output, "columns cannot be permuted in place");
+    program.check_buffer(input, input->width), program.check_buffer(output, order.size());
+    for (int column : order) check(column >= 0 && column < input->width, "no such column");
+    program.add_row_op(scope, [=](int row) {
+        for (size_t i = 0; i < order.size(); i++) output->row(row)[i] = input->row(row)[order[i]];
     });
 }
 

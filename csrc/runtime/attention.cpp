@@ -215,7 +215,8 @@ void Attention::finish(const AttentionLayer& layer, Task task, float* totals) co
     for (int token = 0; token < task.tile->size; token++) {
         float* output = layer.output.row(task.tile->first + token) + task.head * heads * head_dim;
         for (int head = 0; head < heads; head++, totals += partial_size(head_dim)) {
-            layer.kernels.finish(totals, head_dim, output + head * head_dim);
+            const float sink = layer.sinks[task.head * heads + head];
+            layer.kernels.finish(totals, head_dim, sink, output + head * head_dim);
         }
     }
 }

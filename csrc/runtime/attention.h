@@ -19,6 +19,7 @@ struct AttentionLayer {
     float scale;
     const Buffer& queries;
     const Buffer& output;
+    std::vector<float> sinks;  // for each query head
 
     int heads_per_kv() const { return query_heads / shape.heads; }
     int floats_per_token() const { return heads_per_kv() * partial_size(shape.head_dim); }

@@ -16,6 +16,7 @@ struct Sequence {
     int start;
     std::vector<int> pages, window_pages;  // both from position 0 on
     int state_slot;
+    int adapter = -1;   // its slot in each matrix that has adapters
     int first_row = 0;  // in the batch
 };
 

@@ -98,6 +98,23 @@ void Matrix::set_bias(const std::vector<float>& bias) {
     for (int row = 0; row < spec_.rows; row++) bias_[channel_of(row)] = bias[row];
 }
 
+void Matrix::reserve_adapters(int slots, int max_rank) {
+    check(slots >= 1 && slots <= 1 << 16 && max_rank >= 1 && max_rank <= 1 << 15,
+          "the adapters' number or rank is out of range");
+    adapters_.resize(slots);
+    max_adapter_rank_ = ceil_div(max_rank, kRankUnit) * kRankUnit;
+}
+
+void Matrix::set_adapter(int slot, int rank, const float* down, const float* up) {
+    check(size_t(slot) < adapters_.size() && rank >= 0 && rank <= max_adapter_rank_,
+          "no room was reserved for this adapter");
+    adapters_[slot] = nullptr;
+    if (rank == 0) return;
+    std::vector<const float*> channels(panel_count() * 2 * cpu_->kernels.lanes);
+    for (int row = 0; row < spec_.rows; row++) channels[channel_of(row)] = up + size_t(row) * rank;
+    adapters_[slot] = std::make_shared<Adapter>(cpu_->kernels, rank, spec_.columns, down, channels);
+}
+
 void Matrix::read_row(int row, float* output) const {
     cpu_->kernels.unpack_row(panels_, channel_of(row), output);
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/adapter.h"
 #include "runtime/cpu.h"
 #include "runtime/memory.h"
 #include "runtime/source.h"
@@ -30,6 +31,15 @@ public:
     void set_bias(const std::vector<float>& bias);
     void read_row(int row, float* output) const;
 
+    // Before the matrix enters a program.
+    void reserve_adapters(int slots, int max_rank);
+    // `down` is [rank, columns] and `up` [rows, rank]. A rank of 0 empties the slot.
+    void set_adapter(int slot, int rank, const float* down, const float* up);
+    int max_adapter_rank() const { return max_adapter_rank_; }
+    const Adapter* adapter(int slot) const {
+        return size_t(slot) < adapters_.size() ? adapters_[slot].get() : nullptr;
+    }
+
     // All that `fill` makes lies in these bytes, so another process can use them as they are.
     const uint8_t* packed() const { return memory_.get(); }
     size_t packed_size() const { return packed_bytes(cpu_->kernels, spec_); }
@@ -55,6 +65,8 @@ private:
     Panels panels_;
     PanelSizes sizes_;
     std::vector<float> bias_;
+    std::vector<std::shared_ptr<Adapter>> adapters_;
+    int max_adapter_rank_ = 0;
     bool is_placed_ = false;
 };
 

@@ -38,6 +38,7 @@ void Multiplier::multiply(const Input& input, const Product* products, int count
         const int first_row = product.rows * part / parts;
         product.rows = product.rows * (part + 1) / parts - first_row;
         product.inputs += first_row * input.row_bytes_;
+        if (product.low_rank) product.low_rank += first_row;
         product.output += first_row * product.output_stride;
         cpu_.kernels.multiply(product, {int(share * panels / shares), int((share + 1) * panels / shares)});
     });

@@ -11,19 +11,29 @@ namespace treadle {
 
 struct BlockReader;
 
-// A float type, or one of GGUF's block types. The table of them is in source.cpp.
+// A float type or a block type. blocks.cpp has the table of them.
 struct DataType {
     std::string_view name;
     int block_values, block_bytes;
     Format format;  // that holds it without loss
-    Coding coding;  // with the bits that the file has
+    Coding coding;
     void (BlockReader::*read_group)();
+    Grid* grid;
+    int span;  // the number after a slash in its name: see backends/formats.py
 
     bool is_float() const { return format != Format::coded; }
+    bool is_cut() const { return span && span < block_values; }
     size_t row_bytes(int columns) const;
 };
 
-const DataType& data_type(std::string_view name);
+const std::vector<DataType>& data_types();
+DataType data_type(std::string_view name);
+
+// Grids are data of the format, which Python takes from the gguf package.
+void set_grid(std::string_view name, const std::vector<uint16_t>& entries);
+
+// One group of a block, with the codes as the file has them.
+CodedGroup read_block(const Kernels& kernels, const uint8_t* block, const DataType& type, int part);
 
 // The narrowest coding that holds the codes of both.
 Coding common_coding(Coding left, Coding right);

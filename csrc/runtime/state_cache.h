@@ -10,6 +10,7 @@
 
 namespace treadle {
 
+// With a `key_dim` of 0 there is only the convolution.
 struct StateShape {
     int key_heads, key_dim, value_heads, value_dim, conv_taps;
 
@@ -23,8 +24,8 @@ public:
         : slots_(slots), shapes_(std::move(shapes)) {
         check(slots >= 1 && slots <= 1 << 20, "the number of state slots is out of range");
         for (const StateShape& shape : shapes_) {
-            for (int size : {shape.key_heads, shape.key_dim, shape.value_heads, shape.value_dim}) {
-                check(size >= 1 && size <= 1024, "a layer's state shape is out of range");
+            for (int size : {shape.key_heads, shape.key_dim + 1, shape.value_heads, shape.value_dim}) {
+                check(size >= 1 && size <= 1025, "a layer's state shape is out of range");
             }
             check(shape.conv_taps >= 1 && shape.conv_taps <= kMaxTaps, "there are too many taps");
             check(shape.value_heads % shape.key_heads == 0, "value heads must share keys evenly");

@@ -68,7 +68,7 @@ int main() {
         const int failures_before = failures;
         comparisons = 0;
         for (auto test : {test_products, test_fine_input, test_many_rows, test_long_rows,
-                          test_extreme_products, test_coded_products,
+                          test_extreme_products, test_coded_products, test_arbitrary_blocks, test_adapters,
                           test_activations, test_experts, test_attention, test_delta_net, test_rows,
                           test_extreme_attention, test_sampler}) {
             generator.seed(1);  // the same data for every instruction set

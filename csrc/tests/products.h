@@ -132,31 +132,109 @@ inline void test_extreme_products(const CpuRef& cpu) {
     }
 }
 
-// Random bytes are valid blocks once their f16 scales are finite.
+// Any entries will do, as long as each index has one.
+inline void set_random_grids() {
+    for (const DataType& type : data_types()) {
+        if (!type.grid) continue;
+        std::vector<uint16_t> entries(!type.coding.grid ? 2048 : type.name == "iq3_s" ? 512 : 256);
+        for (uint16_t& entry : entries) entry = generator() & (type.coding.grid ? 0x7777 : 0xffff);
+        set_grid(type.name, entries);
+    }
+}
+
+inline ops::MatrixRef coded_matrix(const CpuRef& cpu, int rows, int columns,
+                                   const std::vector<std::string>& types, bool is_fine) {
+    Arena arena;
+    return std::make_shared<Matrix>(
+        cpu, arena,
+        MatrixSpec{rows, columns, Format::coded, coding_for(types), Activation::none, false, is_fine});
+}
+
+// Random bytes are valid blocks once their scales are finite.
 inline void test_coded_products(const CpuRef& cpu) {
     constexpr int kOutputs = 18, kColumns = 512;
-    const std::pair<std::string, std::string> cases[] = {
-        {"q4_0", "q4_0"}, {"q4_1", "q4_1"}, {"q5_0", "q5_0"}, {"q5_1", "q5_1"},
-        {"q8_0", "q8_0"}, {"q2_k", "q2_k"}, {"q3_k", "q3_k"}, {"q4_k", "q4_k"},
-        {"q5_k", "q5_k"}, {"q6_k", "q6_k"}, {"q4_k", "q6_k"}, {"q4_0", "q8_0"}, {"q6_k", "q8_0"}};
+    set_random_grids();
+    std::vector<std::pair<std::string, std::string>> cases = {
+        {"q4_k", "q6_k"}, {"q4_0", "q8_0"}, {"q6_k", "q8_0"}, {"iq4_xs", "q4_k"}};
+    for (const char* name : {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "u8_1", "q2_k", "q3_k", "q4_k", "q5_k",
+                             "q6_k", "iq4_nl", "iq4_xs", "mxfp4", "q2_0", "iq2_s", "iq3_xxs", "iq3_s"})
+        cases.push_back({name, name});
     for (const auto& [even, odd] : cases) {
-        Arena arena;
-        const Coding coding = coding_for({even, odd});
         const bool is_fine = even != odd;
-        auto matrix = std::make_shared<Matrix>(
-            cpu, arena,
-            MatrixSpec{kOutputs, kColumns, Format::coded, coding, Activation::none, false, is_fine});
+        const auto matrix = coded_matrix(cpu, kOutputs, kColumns, {even, odd}, is_fine);
         Floats weights(kOutputs * kColumns);
         for (int row = 0; row < kOutputs; row++) {
-            const DataType& type = data_type(row % 2 ? odd : even);
+            const DataType type = data_type(row % 2 ? odd : even);
             std::vector<uint8_t> blocks(type.row_bytes(kColumns));
-            for (size_t i = 0; i < blocks.size(); i++)
+            for (size_t i = 0; i < blocks.size(); i++) {
                 blocks[i] = i % 2 ? (generator() & 0x83) | 0x20 : generator();
+                if (even == "mxfp4" && i % type.block_bytes == 0) blocks[i] = 100 + generator() % 3;
+            }
             read_floats(cpu->kernels, blocks.data(), type, kColumns, &weights[row * kColumns]);
             matrix->fill(row, blocks.data(), blocks.size(), type);
         }
-        check_product(cpu, matrix, weights, is_fine ? 2e-3 : 0.02,
+        check_product(cpu, matrix, weights, is_fine ? 2e-3 : 0.025,
                       "coded product of " + even + " and " + odd);
+    }
+}
+
+// A corrupt file holds any bytes. Under the sanitizers, this finds a read or a shift out of range.
+inline void test_arbitrary_blocks(const CpuRef& cpu) {
+    constexpr int kColumns = 256;
+    static const int rounds = std::getenv("FUZZ_ROUNDS") ? std::atoi(std::getenv("FUZZ_ROUNDS")) : 1;
+    set_random_grids();
+    std::vector<std::string> names = {"q4_0/64", "q4_1/128", "q8_0/256", "u8_1/64"};
+    for (const DataType& type : data_types()) {
+        if (type.is_float()) continue;
+        names.emplace_back(type.name);
+        if (type.block_values > 32) names.push_back(std::string(type.name) + "/32");
+    }
+    const Floats input = random_floats(kColumns);
+    for (size_t i = 0; i < rounds * names.size(); i++) {
+        const std::string &first = names[i % names.size()], &other = names[generator() % names.size()];
+        const auto matrix = coded_matrix(cpu, 2, kColumns, {first, i % 2 ? other : first}, false);
+        Floats values(kColumns);
+        for (int row = 0; row < 2; row++) {
+            const DataType type = data_type(row && i % 2 ? other : first);
+            std::vector<uint8_t> blocks(type.row_bytes(kColumns));
+            for (uint8_t& byte : blocks) byte = generator() % 4 ? generator() : 255;
+            read_floats(cpu->kernels, blocks.data(), type, kColumns, values.data());
+            matrix->fill(row, blocks.data(), blocks.size(), type);
+        }
+        matrix->read_row(1, values.data());
+        expect(multiply(cpu, matrix, input.data(), 1)->width == 2, "a product of arbitrary " + first);
+    }
+}
+
+// The second row has no adapter, and the gates and the values have ranks of their own.
+inline void test_adapters(const CpuRef& cpu) {
+    constexpr int kOutputs = 21, kColumns = 37, kRank = 11, kGateRanks = 5;
+    const Floats weights = random_floats(2 * kOutputs * kColumns), down = random_floats(kRank * kColumns);
+    const Floats input = random_floats(2 * kColumns, 1.f / 32);
+    Floats up = random_floats(2 * kOutputs * kRank, 1.f / 32);
+    for (size_t i = 0; i < up.size(); i++) up[i] *= (i / kRank < kOutputs) == (i % kRank < kGateRanks);
+    const auto matrix = matrix_of(cpu, weights, 2 * kOutputs, Format::bf16, Activation::clamped_swiglu, true);
+    matrix->reserve_adapters(2, kRank);
+    matrix->set_adapter(1, kRank, down.data(), up.data());
+    Program program(cpu, 2);
+    const auto output = std::make_shared<Buffer>(2, kOutputs);
+    ops::linear(program, Scope::tokens, buffer_of(input.data(), 2, kColumns), matrix, output);
+    std::vector<Sequence> sequences(2, tokens(1));
+    sequences[0].adapter = 1;
+    program.run(sequences, {});
+    for (int row = 0; row < 2; row++) {
+        const auto sum = [&](int i) {
+            double total = dot(&weights[i * kColumns], &input[row * kColumns], kColumns);
+            for (int r = 0; row == 0 && r < kRank; r++)
+                total += up[i * kRank + r] * dot(&down[r * kColumns], input.data(), kColumns);
+            return total;
+        };
+        Doubles expected;
+        for (int i = 0; i < kOutputs; i++) {
+            const double gate = std::min(sum(i), 7.0);
+            expected.push_back(gate * sigmoid(1.702 * gate) * (std::clamp(sum(kOutputs + i), -7.0, 7.0) + 1));
+        }
+        expect_close(output->row(row), expected, 1e-5, "an adapter");
     }
 }
 

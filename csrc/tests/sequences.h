@@ -39,8 +39,9 @@ inline void check_attention(const CpuRef& cpu, KvFormat format, int heads, int k
     auto in = std::make_shared<Buffer>(kTokens, width),
          out = std::make_shared<Buffer>(kTokens, heads * dim);
     Program program(cpu, kTokens);
-    ops::attention(program, in, nullptr, {cache, 0, window, true, heads, scale, {}, {}, {}, false},
-                   out);
+    const Floats sinks = random_floats(heads > 2 ? heads : 0, 0.25f);
+    ops::attention(program, in, nullptr,
+                   {cache, 0, window, true, heads, scale, {}, {}, {}, false, sinks}, out);
     const auto sequence_at = [&](int count, int start) {
         std::vector<int> pages;
         for (int i = 0; i < 18; i++)
@@ -53,7 +54,7 @@ inline void check_attention(const CpuRef& cpu, KvFormat format, int heads, int k
         for (int head = 0; head < heads; head++) {
             const int key_at = (heads + head / (heads / kv_heads)) * dim;
             Doubles expected(dim);
-            double total = 0;
+            double total = sinks.empty() ? 0 : std::exp(sinks[head]);
             for (int other = window ? std::max(token - window + 1, 0) : 0; other <= token;
                  other++) {
                 const float* key = &input[other * width + key_at];

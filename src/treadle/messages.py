@@ -78,6 +78,10 @@ class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
     stream: bool = False  # if not, output may be held back and sent in larger pieces
     priority: int = 0  # higher runs first
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
+    lora_path: str = ""  # the name of its adapter
+    # The scheduler sets these. A name or a slot may be used again, but never a load's number.
+    adapter_slot: int = -1
+    adapter_load: int = 0
     custom_params: dict[str, object] = {}  # for plug-ins
     call: str = ""  # equal for all the replies to one call, if it has several
     is_warmup: bool = False
@@ -162,6 +166,7 @@ class Load(Struct, kw_only=True):
     prompt_tokens: int = 0  # so far, cached or not: what the hit rate is a share of
     generated_tokens: int = 0  # so far
     live_values: list[LiveValue] = []  # if they were asked for
+    adapters: dict[str, str] = {}  # the paths of those that are loaded, by name
     replicas: list["Load"] = []  # if there are several, of which this is the total
 
 
@@ -258,6 +263,14 @@ class UpdateWeights(Control):
     abort_all_requests: bool = False
 
 
+class SetAdapter(Control):
+    """Load an adapter under this name, or without a path unload it."""
+
+    name: str
+    path: str | None = None
+    may_replace: bool = False
+
+
 class ControlReply(Message, kw_only=True):
     call_id: int
     reply_to: str
@@ -320,7 +333,7 @@ class WorkerOutput(Message):
     outputs: list[Output]
 
 
-ControlCall = GetLoad | Abort | Pause | Continue | FlushCache | UpdateWeights
+ControlCall = GetLoad | Abort | Pause | Continue | FlushCache | UpdateWeights | SetAdapter
 ToScheduler = Submit | Cancel | ControlCall | UpdateVote
 ToRouter = ToScheduler | ReplicaState | ControlReply
 ToDetokenizer = StepOutput | ControlReply

@@ -39,6 +39,11 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _QWEN_VISION |= {"out_hidden_size": 72, "num_position_embeddings": 4}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 64}
+GROWING_YARN = YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
+GROWING_YARN |= {"llama_4_scaling_beta": 0.7}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 0.8, "rms_norm_eps": 0.01}
 
 
 def _model(name, model_type, **keys):
@@ -87,6 +92,30 @@ CONFIGS = {
     | {"rope_scaling": {"type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 5, 9]}},
     "gpt2": _model("GPT2LMHeadModel", "gpt2", vocab_size=VOCABULARY, n_embd=72, n_head=6)
     | {"n_layer": 3, "n_positions": 320, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_oss": _model("GptOssForCausalLM", "gpt_oss", **_BASE, head_dim=20, sliding_window=21)
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 38}
+    | {"rope_scaling": YARN | {"truncate": False}},
+    "mistral3": _model("Mistral3ForConditionalGeneration", "mistral3", tie_word_embeddings=False)
+    | {
+        "vision_config": _VISION
+        | {"num_attention_heads": 2, "head_dim": 8, "model_type": "pixtral"}
+    }
+    | {
+        "text_config": _BASE
+        | {"model_type": "mistral", "head_dim": 20, "sliding_window": None, "rope_theta": 1e9}
+    },
+    "ministral3": _model("Ministral3ForCausalLM", "ministral3", **_BASE, head_dim=20)
+    | {"rope_parameters": GROWING_YARN},
+    "mixtral": _model("MixtralForCausalLM", "mixtral", **_BASE, num_local_experts=5)
+    | {"num_experts_per_tok": 2},
+    "smollm3": _model("SmolLM3ForCausalLM", "smollm3", **_BASE, no_rope_layer_interval=2)
+    | {"use_sliding_window": True, "sliding_window": 21, "pad_token_id": 0},
+    "granite": _model("GraniteForCausalLM", "granite", **_BASE, **GRANITE),
+    "granite4": _model("GraniteMoeHybridForCausalLM", "granitemoehybrid", **_BASE, **GRANITE)
+    | {"layer_types": ["attention"] * 3, "num_local_experts": 0, "num_experts_per_tok": 0}
+    | {"shared_intermediate_size": 90, "position_embedding_type": "rope", "mamba_n_heads": 4},
+    "lfm2": _model("Lfm2ForCausalLM", "lfm2", **_BASE, block_ff_dim=140, block_multiple_of=10)
+    | {"num_hidden_layers": 4, "full_attn_idxs": [1], "norm_eps": 1e-4},
 }
 
 
@@ -116,6 +145,12 @@ def _randomize(model):
     for name, tensor in model.state_dict().items():
         if name.endswith(("bias", "A_log")):
             tensor.normal_(-1.5 if "A_log" in name else 0, 0.3)
+        elif name.endswith("sinks"):
+            tensor.normal_(1, 2)
+        elif name.endswith("gate_up_proj") and "GptOss" in type(model).__name__:
+            tensor.normal_(0, 3 * tensor.shape[1] ** -0.5)  # so that some values are clamped
+        elif name.endswith("down_proj") and "GptOss" in type(model).__name__:
+            tensor.normal_(0, 0.1 * tensor.shape[1] ** -0.5)
         elif tensor.dim() == 1:
             # Gemma 4 leaves its scores unscaled, so its q and k norms have small weights.
             is_small = "Gemma4" in type(model).__name__ and name.endswith("k_norm.weight")

@@ -19,13 +19,15 @@ def load(folder, threads=1, **options):
     return ModelRunner(model_path=str(folder), threads=threads, **pools, **options)
 
 
-def score(runner, token_ids, wanted_ids, chunk_size=29, others=(), first=1):
+def score(runner, token_ids, wanted_ids, chunk_size=29, others=(), first=1, slots=()):
     """The logprobs of `wanted_ids` at each position from `first` on. `others` share the steps.
 
-    `chunk_size` may also be the positions at which chunks end.
+    `chunk_size` may also be the positions at which chunks end. `slots` are their adapters'.
     """
     prompts = [*others, token_ids]
     requests = [_request(str(n), ids, wanted_ids, first) for n, ids in enumerate(prompts)]
+    for request, slot in zip(requests, slots, strict=False):
+        request.adapter_slot = slot
     for request in requests:
         runner.add(request)
     scored = []

@@ -25,6 +25,7 @@ PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())
 MODEL_TYPES = [
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
     *("gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "gpt2"),
+    *("gpt_oss", "ministral3", "mixtral", "smollm3", "granite", "lfm2"),
 ]
 
 

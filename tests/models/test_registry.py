@@ -58,9 +58,8 @@ def test_the_example_reaches_the_scheduler_and_matches_transformers(smollm3, tin
 
 
 def test_an_entry_point_adds_an_architecture(smollm3, tmp_path, monkeypatch):
-    with pytest.raises(treadle.ModelError, match="SmolLM3ForCausalLM is not supported"):
-        load(smollm3)
     install(tmp_path, monkeypatch, "more_models:SmolLm3")
+    assert registry.check_supported(load_model_config(smollm3)).__module__ == "more_models"
     found = score(load(smollm3), PROMPT, range(VOCABULARY))
     assert np.abs(found - reference_logprobs(smollm3)).max() < 0.02
 

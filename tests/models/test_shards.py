@@ -54,7 +54,9 @@ class ThreadCollectives:
         return self._stages[0].inboxes[self._rank].get(timeout=WAIT)
 
 
-def run_ranks(folder, tp_size, pp_size, **options):
+def run_ranks(
+    folder, tp_size, pp_size, prompt=PROMPT, wanted=range(VOCABULARY), slot=-1, **options
+):
     """The logprobs, and the bytes of weights on each rank."""
     stages = [Stage(tp_size) for _ in range(pp_size)]
     shards = [Shard(t, tp_size, p, pp_size) for p in range(pp_size) for t in range(tp_size)]
@@ -62,7 +64,7 @@ def run_ranks(folder, tp_size, pp_size, **options):
         load(folder, shard=s, collectives=ThreadCollectives(stages, s), **options) for s in shards
     ]
     with ThreadPoolExecutor(len(runners)) as pool:
-        results = list(pool.map(lambda r: score(r, PROMPT, range(VOCABULARY)), runners))
+        results = list(pool.map(lambda r: score(r, prompt, wanted, slots=[slot]), runners))
     return results[-tp_size], [runner.describe()["weight_bytes"] for runner in runners]
 
 

@@ -1,12 +1,13 @@
 """What cannot work with any model, though each value has its flag's type and range."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from treadle.args.flags import Flag, dashed
 from treadle.args.user_files import is_decoded
 from treadle.errors import ConfigError
+from treadle.limits import MAX_NAME_CHARS
 
 _HTTP_ONLY = (
     *("chat_template", "parse_chat_markers", "tool_call_parser", "reasoning_parser"),
@@ -59,6 +60,30 @@ def check_names(values: Mapping[str, Any]) -> None:
             raise ConfigError(f"{dashed(name)} must be printable and not empty: {value!r}")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix := values["metrics_prefix"]):
         raise ConfigError(f"--metrics-prefix takes letters, digits and _, not {prefix!r}")
+
+
+def split_adapter(given: str) -> tuple[str, str]:
+    """The name and the path. Without a name, it is known by its path."""
+    name, has_name, path = given.partition("=")
+    return name, path if has_name else name
+
+
+def adapter_name_problem(name: str, base_names: Collection[str]) -> str | None:
+    if not name.strip() or _UNPRINTABLE.search(name) or len(name) > MAX_NAME_CHARS:
+        return f"must be printable, not empty and at most {MAX_NAME_CHARS} characters long"
+    return "is a name of the base model" if name in base_names else None
+
+
+def check_adapters(given: list[str], most: int | None, base_names: Collection[str]) -> None:
+    names = [split_adapter(each)[0] for each in given]
+    for name in names:
+        twice = "is given twice" if names.count(name) > 1 else None
+        if problem := adapter_name_problem(name, base_names) or twice:
+            raise ConfigError(f"the name {name!r:.80} in --lora-paths {problem}")
+    if most is not None and len(names) > most:
+        raise ConfigError(
+            f"--lora-paths has {len(names)} adapters: raise --max-loaded-loras from {most}"
+        )
 
 
 def check_system_prompt(text: str | None) -> None:

@@ -16,8 +16,10 @@ from treadle.units import PAGE_SIZE
 
 DEFAULT_MAX_TOKENS = 16_384
 DEFAULT_WEIGHT_CACHE_GB = 64
+DEFAULT_LOADED_LORAS, DEFAULT_LORA_RANK = 8, 16
 
 _model = partial(flag, group="model")
+_lora = partial(flag, group="LoRA adapters", needs=["enable_lora"])
 _backend = partial(flag, group="back end")
 _capacity = partial(flag, group="capacity", positive=True)
 _scheduling = partial(flag, group="scheduling")
@@ -67,6 +69,31 @@ class ServerArgs:
         metavar="GIB",
     )
     disable_weight_cache: bool = _model(False, "pack the weights at every start, and keep none")
+
+    enable_lora: bool = _lora(False, "keep room for adapters; --lora-paths implies it", needs=[])
+    lora_paths: list[str] = _lora(  # noqa: RUF009 (the default is copied)
+        [],
+        "PEFT folders or hub ids to load at the start",
+        aliases=["--lora-modules"],
+        metavar="NAME=PATH",
+    )
+    max_loaded_loras: int | None = _lora(
+        None,
+        f"most adapters held, all of which can share a step (default: {DEFAULT_LOADED_LORAS}, or "
+        "as many as --lora-paths has)",
+        aliases=["--max-loras-per-batch", "--max-loras"],
+        positive=True,
+        maximum=1024,
+    )
+    max_lora_rank: int | None = _lora(
+        None,
+        f"an adapter's largest rank (default: {DEFAULT_LORA_RANK}, or the largest in --lora-paths)",
+        positive=True,
+        maximum=1024,
+    )
+    lora_target_modules: list[str] = _lora(  # noqa: RUF009
+        [], "the modules that adapters may change, such as q_proj (default: all)", metavar="MODULE"
+    )
 
     backend: Literal["cpu", "torch"] | None = _backend(
         None, "Treadle's CPU kernels, or PyTorch (default: torch on a GPU, else cpu)"
@@ -298,7 +325,9 @@ class ServerArgs:
             if value is None and spec.env and spec.env in os.environ:
                 value = spec.parse(os.environ[spec.env])
             setattr(self, spec.field, spec.check(value))
+        self.enable_lora = self.enable_lora or bool(self.lora_paths)
         checks.check_effects(vars(self), specs)
+        checks.check_adapters(self.lora_paths, self.max_loaded_loras, self.base_names)
         checks.check_names(vars(self))
         checks.check_system_prompt(self.default_system_prompt)
         checks.check_token_budget(self.max_running_requests, self.max_tokens, self.tp_size)
@@ -312,6 +341,16 @@ class ServerArgs:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def base_names(self) -> tuple[str, ...]:
+        """What a request may call the model without an adapter. SGLang's clients say default."""
+        return self.model_name, self.model_path, "default"
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The paths of `lora_paths`, by name."""
+        return dict(map(checks.split_adapter, self.lora_paths))
 
     @property
     def prompt_tokens_per_step(self) -> int:

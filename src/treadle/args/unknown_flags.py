@@ -48,8 +48,8 @@ _ADVICE = {
     "/generate streams cumulative output and the OpenAI routes stream deltas": (
         "stream-output incremental-streaming-output stream-interval"
     ),
-    "merge the adapter into the weights and pass them as --model-path": (
-        "enable-lora lora-paths max-loras-per-batch max-lora-rank lora-target-modules lora-backend"
+    "drop it, every adapter stays in memory and --max-loaded-loras limits them": (
+        "lora-backend max-cpu-loras lora-eviction-policy lora-dtype"
     ),
     "only text generation is served; /v1/score scores labels": "is-embedding enable-multimodal",
     "drop it, the kernels follow from --backend and --device": (

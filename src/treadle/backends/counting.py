@@ -10,9 +10,9 @@ from treadle.backends.cpu.kernels import choose_kernels
 from treadle.backends.cpu.packer import matrix_spec, precision_of, segments
 from treadle.backends.execution import Pools
 from treadle.backends.formats import FLOAT_TYPES, FORMATS
-from treadle.backends.interface import Activation, Expert, Floats, StoredMatrix
+from treadle.backends.interface import Activation, Expert, Floats, LowRank, StoredMatrix
 from treadle.backends.layer_cache import LayerCache
-from treadle.units import PAGE_SIZE
+from treadle.units import PAGE_SIZE, round_up
 
 _TREE_BYTES_PER_TOKEN = 32  # all that a token costs the KV pool if no layer attends to everything
 
@@ -21,7 +21,7 @@ class CountingPacker:
     """A `Packer` that reads only shapes and types. Its total is the real packer's."""
 
     def __init__(self, backend: str | None, quantization: str | None, dtype: str) -> None:
-        self.total_bytes = 0
+        self.total_bytes = self.adapter_bytes = 0
         self._precision = precision_of(quantization, dtype)
         self._kernels = None if backend == "torch" else choose_kernels()
         self._value_bytes = _value_bytes(backend, dtype)
@@ -31,11 +31,17 @@ class CountingPacker:
 
     def matrix(self, stored: StoredMatrix) -> None:
         self.total_bytes += sum(map(self._bytes_of, segments(stored, self._precision)))
+        if room := stored.adapters:
+            # The kernels pad ranks, and the widths to whole vectors.
+            sizes = (sum(round_up(n, 16) for n in part.shape) for part in stored.parts)
+            values = sum(n * round_up(rank, 8) for n, rank in zip(sizes, room.ranks, strict=True))
+            self.adapter_bytes += room.slots * values * self._value_bytes
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> None:
-        gate, up, down = experts[0]
-        each = self._bytes_of(StoredMatrix([gate, up])) + self._bytes_of(StoredMatrix([down]))
-        self.total_bytes += each * len(experts)
+        self.total_bytes += sum(map(self._bytes_of, experts[0].matrices(activation))) * len(experts)
+
+    def set_adapter(self, matrix: None, slot: int, parts: Sequence[LowRank | None]) -> None:
+        raise NotImplementedError("a dry run loads no adapter")
 
     def finish(self) -> None:
         pass

@@ -24,6 +24,7 @@ class Span:
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
     state_slot: int = -1
+    adapter: int = -1  # its slot
 
 
 @dataclass(slots=True)

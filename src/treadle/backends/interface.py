@@ -6,9 +6,13 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from treadle.backends.formats import FORMATS
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 # Each back end has its own types for these. Model code only passes them on.
 Activations: TypeAlias = Any  # one row per token
@@ -17,7 +21,9 @@ Vector: TypeAlias = Any
 Experts: TypeAlias = Any
 
 Floats: TypeAlias = "array[float]"  # of the type code "f"
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+# The last is only for gated matrices. With the gate `g` cut off at 7, and `up` at -7 and 7, it is
+# `g * sigmoid(1.702 g) * (up + 1)`.
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
 
 
 class StoredTensor(Protocol):
@@ -45,6 +51,20 @@ def row_bytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape[1:]) // stored.block_values * stored.block_bytes
 
 
+class AdapterRoom(NamedTuple):
+    """For the LoRA adapters of one matrix."""
+
+    slots: int
+    ranks: tuple[int, ...]  # the most for each part
+
+
+class LowRank(NamedTuple):
+    """An adapter adds `up (down x)` to a part of a matrix."""
+
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class StoredMatrix:
     """The parts' rows, stacked. `Ops.linear` gives `activation(x W^T + bias)`."""
@@ -55,6 +75,8 @@ class StoredMatrix:
     gated: bool = False  # two parts of one shape give `activation(gate) * up`
     min_bits: int = 4  # it is quantized no further: 4, 8 or 16 (not at all)
     vocabulary: bool = False  # it has a row for each token
+    input_order: Sequence[int] | None = None  # column `i` multiplies `x[input_order[i]]`
+    adapters: AdapterRoom | None = None
 
 
 class Expert(NamedTuple):
@@ -63,6 +85,12 @@ class Expert(NamedTuple):
     gate: StoredTensor
     up: StoredTensor
     down: StoredTensor
+    gate_up_bias: Floats | None = None
+    down_bias: Floats | None = None
+
+    def matrices(self, activation: Activation) -> tuple[StoredMatrix, StoredMatrix]:
+        gate_up = StoredMatrix([self.gate, self.up], self.gate_up_bias, activation, gated=True)
+        return gate_up, StoredMatrix([self.down], self.down_bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +128,10 @@ class Attention:
     key_norm: Norm | None = None
     value_norm: Norm | None = None
     gated: bool = False
+    sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
+    # Queries are multiplied by `1 + growth * ln(1 + position // growth_period)`.
+    growth: float = 0.0
+    growth_period: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +155,9 @@ class Packer(Protocol):
     def experts(self, experts: Sequence[Expert], activation: Activation) -> Experts:
         """All have one shape and one type."""
 
+    def set_adapter(self, matrix: Matrix, slot: int, parts: Sequence[LowRank | None]) -> None:
+        """Fill a slot of a matrix that has room for adapters, between two steps."""
+
     def finish(self) -> None:
         """Called after the model's last weight. Until then, tensors may have been left unread."""
 
@@ -145,7 +180,7 @@ class Ops(Protocol):
         """Return the norm of `x + residual`, and that sum as the next residual."""
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
-        """The product, with the matrix's own bias, activation and gating."""
+        """The product, with the matrix's own bias, each row's adapter, activation and gating."""
 
     def attention(self, x: Activations, layer: int, attention: Attention) -> Activations:
         """Causal attention over `x = [q | k | v | gate]`, which it may overwrite.
@@ -156,6 +191,12 @@ class Ops(Protocol):
         The result is as wide as q, and is multiplied by `sigmoid(gate)`.
 
         A "shared" layer gets `x = [q | gate]`, writes nothing, and reads its source's cache.
+        """
+
+    def convolve(self, x: Activations, layer: int, taps: Vector) -> Activations:
+        """The sum over taps `j` of `taps[j] * x` of the token `conv_taps - 1 - j` back.
+
+        `taps` is `[conv_taps, columns]`. The layer's cache is recurrent, with a `head_dim` of 0.
         """
 
     def delta_net(self, x: Activations, layer: int, delta_net: DeltaNet) -> Activations:

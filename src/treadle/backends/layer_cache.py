@@ -9,7 +9,8 @@ class LayerCache:
     """What one layer keeps. `kind` decides from where a cached prefix can resume.
 
     A "shared" layer keeps nothing, and repeats the heads, width and window of its source.
-    In a "recurrent" one, `kv_heads` and `head_dim` describe the keys.
+    In a "recurrent" one, `kv_heads` and `head_dim` describe the keys. With a `head_dim` of 0, it
+    is only a convolution over the values.
     """
 
     kind: Literal["full", "window", "recurrent", "shared"]

@@ -1,12 +1,14 @@
 """Finding a model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
 import re
-from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
 
 from treadle.args.user_files import user_path
 from treadle.checkpoint import hub
+from treadle.checkpoint.gguf.header import STORED_HEADER
 from treadle.checkpoint.json_file import read_json
+from treadle.checkpoint.parts import Part
 from treadle.errors import ConfigError, ModelError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -49,9 +51,7 @@ def _find_metadata(model_path: str, revision: str | None) -> Path:
     if is_gguf(model_path):
         return _gguf_folder(model_path, revision)
     if path.is_dir():
-        if not (path / "config.json").exists():
-            _suggest_gguf(model_path, (file.name for file in path.glob("*")), "/")
-        return path
+        return path if (path / "config.json").exists() else _lone_gguf(model_path) or path
     if not re.fullmatch(hub.REPO_ID, model_path):
         raise ModelError(f"{model_path!r} is neither a folder nor a hub id")
     return _cached_snapshot(model_path, revision) or _download_metadata(model_path, revision)
@@ -60,19 +60,42 @@ def _find_metadata(model_path: str, revision: str | None) -> Path:
 def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
     """Return the safetensors or GGUF files, downloading those that are not here yet."""
     folder = fetch_metadata(model_path, revision)
-    if is_gguf(model_path):
+    if (folder / STORED_HEADER).exists():
         from treadle.checkpoint.gguf.folder import SOURCE, weight_files
 
         return weight_files(read_json(folder / SOURCE))
-    weight_map = read_json(folder / WEIGHT_INDEX, optional=True).get("weight_map") or {}
-    names = sorted(set(weight_map.values())) or [SINGLE_WEIGHT_FILE]
-    missing = [name for name in names if not (folder / name).is_file()]
+    names, missing = _weight_names(folder)
     if missing and not user_path(model_path).is_dir():
         hub.download(model_path, folder.name, missing)  # a snapshot is named after its commit
     for name in names:
         if not (folder / name).is_file():
             raise ModelError(f"{model_path} has no {name}; only safetensors weights are read")
     return [folder / name for name in names]
+
+
+def weight_parts(model_path: str, revision: str | None = None) -> list[Part]:
+    """The safetensors files, of which none is downloaded."""
+    folder = fetch_metadata(model_path, revision)
+    names, missing = _weight_names(folder)
+    if missing and not user_path(model_path).is_dir():
+        return _parts_on_hub(model_path, folder, *names)
+    return list(map(Part.local, fetch_weights(model_path, revision)))
+
+
+@cache  # a plan asks several times, and a commit does not change
+def _parts_on_hub(repo: str, snapshot: Path, *names: str) -> list[Part]:
+    commit, sizes = hub.list_files(repo, snapshot.name)
+    if absent := set(names) - sizes.keys():
+        raise ModelError(f"{repo} has no {min(absent)}; only safetensors weights are read")
+    read = cache(partial(hub.read_range, repo, commit))
+    return [Part(str(snapshot / name), sizes[name], partial(read, name)) for name in names]
+
+
+def _weight_names(folder: Path) -> tuple[list[str], list[str]]:
+    """All, and those that are not here."""
+    weight_map = read_json(folder / WEIGHT_INDEX, optional=True).get("weight_map") or {}
+    names = sorted(set(weight_map.values())) or [SINGLE_WEIGHT_FILE]
+    return names, [name for name in names if not (folder / name).is_file()]
 
 
 def _gguf_folder(model_path: str, revision: str | None) -> Path:
@@ -89,22 +112,33 @@ def _gguf_folder(model_path: str, revision: str | None) -> Path:
     return local_folder(path)
 
 
-def _suggest_gguf(model_path: str, names: Iterable[str], separator: str) -> None:
+def _lone_gguf(model_path: str) -> Path | None:
+    """A folder may hold unrelated models, so none is picked among several."""
+    from treadle.checkpoint.gguf.folder import local_folder
     from treadle.checkpoint.gguf.names import models_among
 
-    if models := models_among(names):
-        choices = ", ".join(models)
-        example = f"{model_path.rstrip('/')}{separator}{models[0]}"
+    folder = user_path(model_path)
+    if len(models := models_among(file.name for file in folder.glob("*"))) > 1:
+        choices, example = ", ".join(models), f"{model_path.rstrip('/')}/{models[0]}"
         raise ModelError(f"{model_path} holds GGUF files ({choices}): name one, as in {example}")
+    return local_folder(folder / models[0]) if models else None
 
 
 def _download_metadata(repo: str, revision: str | None) -> Path:
+    from treadle.checkpoint.gguf.folder import derived_folder, hub_folder
+    from treadle.checkpoint.gguf.names import DEFAULT, models_among
+
+    if folder := derived_folder(repo, DEFAULT, revision):
+        return folder
     try:
         _, files = hub.list_files(repo, revision)
     except ModelError:  # the client knows best whether its cache will do
         return hub.download(repo, revision, METADATA_FILES)
-    if not {"config.json", "tokenizer.json"} <= files.keys():
-        _suggest_gguf(repo, files, ":")
+    has_weights = files.keys() & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}
+    if models_among(files) and not (
+        has_weights and {"config.json", "tokenizer.json"} <= files.keys()
+    ):
+        return hub_folder(repo, DEFAULT, revision)
     return hub.download(repo, revision, METADATA_FILES)
 
 

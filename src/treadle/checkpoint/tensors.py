@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import mmap
-import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from treadle.backends.formats import FORMATS
+from treadle.backends.cpu.blocks import dequantize
+from treadle.backends.formats import DEQUANTIZED, FORMATS, GROUP_VALUES, base_type, with_span
 from treadle.backends.interface import Floats, StoredTensor, row_bytes
 
 Slices = Iterator[tuple[int, memoryview]]
@@ -71,19 +73,70 @@ class _Float32(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         for rows in row_batches(self, start, stop):
             for first, data in self.base.slices(rows.start, rows.stop):
-                yield first, self._converted(data).cast("B")
+                yield first, dequantize(data, self.base.dtype, self.shape[-1])
 
-    def _converted(self, data: memoryview) -> memoryview:
+
+class _Relabelled(View):
+    """The same bytes, as another shape or type."""
+
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices:
+        if self.shape[0] == self.base.shape[0]:
+            yield from self.base.slices(start, stop)
+        else:  # a vector as a matrix of one row
+            yield 0, memoryview(b"".join(bytes(data) for _, data in self.base.slices()))
+
+
+class _CutBlocks(View):
+    """Each block once for every span of it: see `backends/formats.py`."""
+
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
-        if self.base.dtype == "f16":
-            return np.frombuffer(data, np.float16).astype(np.float32).data
-        if self.base.dtype == "bf16":
-            return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).data
-        from gguf import GGMLQuantizationType, dequantize
+        given, own = FORMATS[self.base.dtype], FORMATS[self.dtype]
+        spans, size = given.block_values // own.block_values, own.block_bytes - 1
+        for rows in row_batches(self, start, stop):
+            for first, data in self.base.slices(rows.start, rows.stop):
+                blocks = np.frombuffer(data, np.uint8).reshape(-1, 1, given.block_bytes)
+                cut = np.empty((len(blocks), spans, size + 1), np.uint8)
+                cut[..., :size] = blocks[..., :size]
+                cut[..., size] = np.arange(spans) + spans * blocks[..., size:].sum(axis=2)
+                yield first, cut.data.cast("B")
 
-        blocks = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
-        return dequantize(blocks, GGMLQuantizationType[self.base.dtype.upper()]).data
+
+class Shuffled(View):
+    """A matrix whose groups of one scale are scattered. `base` has its columns sorted by group."""
+
+    def __init__(self, base: StoredTensor, groups: ColumnGroups) -> None:
+        super().__init__(base, dtype=DEQUANTIZED)
+        self.groups = groups
+
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices:
+        import numpy as np
+
+        places = np.argsort(self.groups.order())
+        for first, data in self.base.to_float32().slices(start, stop):
+            rows = np.frombuffer(data, np.float32).reshape(-1, len(places))
+            yield first, rows.take(places, axis=1).data.cast("B")
+
+
+class ColumnGroups(Protocol):
+    def order(self) -> list[int]:
+        """The columns, group by group."""
+
+
+class _EveryOtherRow(View):
+    def __init__(self, base: StoredTensor, first: int) -> None:
+        super().__init__(base, base.shape[0] // 2, *base.shape[1:])
+        self._first = first
+
+    def slices(self, start: int = 0, stop: int | None = None) -> Slices:
+        import numpy as np
+
+        for first, data in self.base.slices(2 * start, stop and 2 * stop):
+            skipped = (self._first - first) % 2
+            rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self))[skipped::2]
+            if len(rows):
+                yield (first + skipped) // 2, rows.ravel().data
 
 
 class _Rows(View):
@@ -101,18 +154,18 @@ class _Rows(View):
 
 
 class _Columns(View):
-    def __init__(self, base: StoredTensor, columns: range) -> None:
-        super().__init__(base, base.shape[0], len(columns))
-        self._columns = columns
+    def __init__(self, base: StoredTensor, ranges: Sequence[range]) -> None:
+        super().__init__(base, base.shape[0], sum(map(len, ranges)))
+        self._ranges = ranges
 
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         import numpy as np
 
-        stored = FORMATS[self.dtype]
-        left = self._columns.start // stored.block_values * stored.block_bytes
+        values, size = FORMATS[self.dtype][:2]
+        runs = [slice(r.start // values * size, r.stop // values * size) for r in self._ranges]
         for first, data in self.base.slices(start, stop):
             rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes(self.base))
-            yield first, rows[:, left : left + row_bytes(self)].ravel().data
+            yield first, np.hstack([rows[:, run] for run in runs]).data.cast("B")
 
 
 class _Transposed(View):
@@ -141,15 +194,32 @@ class _Item(View):
 
 
 def take_rows(tensor: StoredTensor, *ranges: range) -> StoredTensor:
+    if isinstance(tensor, Shuffled):
+        return Shuffled(take_rows(tensor.base, *ranges), tensor.groups)
     return tensor if ranges == (range(tensor.shape[0]),) else _Rows(tensor, ranges)
 
 
-def take_columns(matrix: StoredTensor, columns: range) -> StoredTensor:
-    if len(columns) == matrix.shape[1]:
+def every_other_row(tensor: StoredTensor, first: int) -> StoredTensor:
+    return _EveryOtherRow(tensor, first)
+
+
+def take_columns(matrix: StoredTensor, *ranges: range) -> StoredTensor:
+    if ranges == (range(matrix.shape[1]),):
         return matrix
     block = FORMATS[matrix.dtype].block_values
-    cuts_a_block = columns.start % block or columns.stop % block
-    return _Columns(matrix.to_float32() if cuts_a_block else matrix, columns)
+    span = math.gcd(block, *(edge for columns in ranges for edge in (columns.start, columns.stop)))
+    if span == block:
+        return _Columns(matrix, ranges)
+    if span < GROUP_VALUES:
+        return _Columns(_Relabelled(matrix.to_float32(), dtype=DEQUANTIZED), ranges)
+    is_inside = span < FORMATS[base_type(matrix.dtype)].block_values
+    view = _CutBlocks if is_inside else _Relabelled
+    return _Columns(view(matrix, dtype=with_span(matrix.dtype, span)), ranges)
+
+
+def reshape(tensor: StoredTensor, *shape: int) -> StoredTensor:
+    """Add dimensions of size 1."""
+    return tensor if shape == tensor.shape else _Relabelled(tensor, *shape)
 
 
 def take_item(stack: StoredTensor, index: int) -> StoredTensor:
@@ -157,22 +227,14 @@ def take_item(stack: StoredTensor, index: int) -> StoredTensor:
 
 
 def transpose(matrix: StoredTensor) -> StoredTensor:
-    floats = matrix if FORMATS[matrix.dtype].is_float else matrix.to_float32()
-    return _Transposed(floats, *reversed(matrix.shape))
+    if not FORMATS[matrix.dtype].is_float:
+        matrix = _Relabelled(matrix.to_float32(), dtype=DEQUANTIZED)
+    return _Transposed(matrix, *reversed(matrix.shape))
 
 
 def read_floats(tensor: StoredTensor) -> Floats:
-    """All the values of a small tensor. It spares most models the import of numpy."""
-    if tensor.dtype not in ("f16", "bf16"):
-        tensor = tensor.to_float32()
-    data = b"".join(bytes(rows) for _, rows in tensor.slices())
-    if tensor.dtype == "f16":
-        return array("f", struct.unpack(f"<{len(data) // 2}e", data))
-    if tensor.dtype == "bf16":
-        wide = bytearray(2 * len(data))
-        wide[2::4], wide[3::4] = data[::2], data[1::2]
-        return array("f", wide)
-    return array("f", data)
+    """All the values of a small tensor."""
+    return array("f", b"".join(bytes(rows) for _, rows in tensor.to_float32().slices()))
 
 
 def same_values(left: StoredTensor, right: StoredTensor) -> bool:

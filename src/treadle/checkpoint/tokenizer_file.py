@@ -68,7 +68,8 @@ def end_token_ids(
 ) -> list[int]:
     """Beside the `declared` EOS ids, some chat models name one in their tokenizer's files only."""
     named = added_tokens.get(named_tokens(folder).get("eos_token", ""), -1)
-    return [i for i in dict.fromkeys((*declared, named)) if 0 <= i < vocab_size]
+    call = added_tokens.get("<|call|>", -1)  # early gpt-oss files leave out the end of a tool call
+    return [i for i in dict.fromkeys((*declared, named, call)) if 0 <= i < vocab_size]
 
 
 def _settings(folder: Path) -> dict[str, Any]:

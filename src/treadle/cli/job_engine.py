@@ -93,6 +93,7 @@ class JobEngine(Engine):
             "top_logprobs_num": body.logprobs,
             "cache_salt": body.cache_salt,
             "extra_key": body.extra_key,
+            "lora_path": body.lora_path,
         }
         names = request.field_names | {"input_ids": "input_ids"}
         call = GenerateCall(parse(GenerateRequest, values), names=names, bounded=False)

@@ -9,6 +9,7 @@ from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ConfigError
 from treadle.models.model_config import ModelConfig, fetch_supported_config
 from treadle.planner import footprint
+from treadle.planner.adapters import settle_adapters
 from treadle.planner.devices import choose_backend, memory_for_plan
 from treadle.planner.plan import Plan, make_plan, threads_per_rank
 from treadle.telemetry.trace_settings import check_trace_settings
@@ -48,6 +49,7 @@ def run(argv: list[str]) -> int:
     if not args.memory_gb:
         _check_what_serving_needs_here(server_args)
     server_args = choose_backend(server_args, model, runs_here=not args.memory_gb)
+    server_args = settle_adapters(server_args, model)
     memory = int(args.memory_gb * GIB) if args.memory_gb else memory_for_plan(server_args, model)
     try:
         plan = make_plan(server_args, model, memory, args.num_prompts)
@@ -111,6 +113,7 @@ def _print_memory(plan: Plan, args: ServerArgs, weight_type: str) -> None:
     memory, lazily = plan.memory, "" if args.device == "cuda" else ", taken as it fills"
     parts = [
         ("weights", memory.weights, weight_type),
+        ("adapters", memory.adapters, f"{args.max_loaded_loras} of rank {args.max_lora_rank}"),
         ("KV pool", memory.kv_pool, f"{memory.kv_per_token:,} bytes a token{lazily}"),
         ("window pool", memory.window_pool, f"{memory.window_per_token:,} bytes a token"),
         ("state slots", memory.states, f"{format_bytes(memory.per_state)} each"),

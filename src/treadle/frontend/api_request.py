@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 from msgspec import Meta
 
+from treadle import limits
 from treadle.chat.conversation import Chat, Tool
 from treadle.frontend.extra_fields import ExtraFields, set_grammar
 from treadle.frontend.fields import Body, field_error, fields_of, shown
@@ -31,7 +32,8 @@ class ApiRequest(ExtraFields):
     # This API's further sampling fields, and their names in `SamplingParams`. The last one wins.
     SAMPLING_ALIASES: ClassVar[dict[str, str]]
 
-    model: Any = None  # there is one, under any name
+    model: Any = None  # without adapters there is one, under any name
+    lora_path: Name | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0  # here 0 is the likeliest token alone
     stream: bool = False
     priority: Priority = 0
@@ -63,6 +65,8 @@ class ApiRequest(ExtraFields):
             stream=self.stream,
             priority=self.priority,
             cache_salt=join_salts(self.cache_salt, self.extra_key),
+            lora_path=self.lora_path,
+            model=self.model[: limits.MAX_NAME_CHARS] if isinstance(self.model, str) else None,
             user=str(user) if user and isinstance(user, str | int) else None,
         )
         self.add_extras(request)

@@ -144,7 +144,7 @@ class ExtraFields(SharedSampling):
     dynatemp_range: _UnlessOff = None
     generation_prompt: Unsupported = None
     grammar_lazy: Annotated[Any, Refused("is not supported: use structural_tag")] = None
-    lora: Unsupported = None
+    lora: Annotated[Any, Refused("is not supported: name an adapter in model")] = None
     min_keep: Annotated[Any, refused_unless(0, 1)] = None
     mirostat: _UnlessOff = None
     n_indent: _UnlessOff = None
@@ -166,7 +166,6 @@ class ExtraFields(SharedSampling):
     # SGLang's
     custom_logit_processor: Unsupported = None
     data_parallel_rank: Unsupported = None
-    lora_path: Unsupported = None
     return_hidden_states: Unsupported = None
     return_routed_experts: Unsupported = None
     session_params: Unsupported = None

@@ -128,6 +128,11 @@ class Generation:
         self._changed = asyncio.Event()
 
     @property
+    def adapter(self) -> str:
+        """Its name, or nothing. In the APIs that report it, a call has only one."""
+        return self.sequences[0].request.lora_path
+
+    @property
     def is_large(self) -> bool:
         """Whether building its whole reply on the event loop could pause other streams."""
         has_many = len(self.sequences) > _MAX_INLINE_SEQUENCES

@@ -45,6 +45,8 @@ class GenerateInput:
     token_ids_logprob: LogprobTokenIds | None = None
     priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=2 * limits.MAX_NAME_CHARS + 1)] = ""
+    lora_path: Name | None = None  # the name of a loaded adapter
+    model: Name | None = None  # as the client called it; with --enable-lora it may name an adapter
     is_chat: bool = False  # the reply starts afresh instead of continuing the prompt's text
     # The tags around reasoning, to which stops do not apply, and whether the prompt has opened it.
     reasoning_tags: tuple[str, ...] | None = None

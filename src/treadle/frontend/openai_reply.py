@@ -36,7 +36,7 @@ class OpenAIReply(ABC):
             "id": reply_id,
             "object": kind,
             "created": int(time.time()),
-            "model": args.model_name,
+            "model": generation.adapter or args.model_name,
         }
 
     @abstractmethod

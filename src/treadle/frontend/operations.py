@@ -8,12 +8,23 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from treadle.args.checks import adapter_name_problem
 from treadle.checkpoint.model_files import fetch_weights
-from treadle.errors import ModelError
+from treadle.checkpoint.peft import fetch_adapter
+from treadle.errors import ModelError, RequestError
 from treadle.frontend.fields import Body, integer_within, must_be
 from treadle.frontend.inputs import Name
 from treadle.frontend.tokenizer_manager import TokenizerManager
-from treadle.messages import Abort, GetLoad, LiveValue, Load, Pause, PauseMode, UpdateWeights
+from treadle.messages import (
+    Abort,
+    GetLoad,
+    LiveValue,
+    Load,
+    Pause,
+    PauseMode,
+    SetAdapter,
+    UpdateWeights,
+)
 from treadle.telemetry.live_values import read_live_values, summed
 from treadle.units import GIB
 from treadle.version import treadle_version
@@ -39,6 +50,22 @@ class UpdateWeightsRequest(Body):
     weight_version: Name | None = None
     abort_all_requests: bool = False
     flush_cache: Annotated[bool, Meta(extra_json_schema={"enum": [True]})] = True
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: Name
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: Annotated[str, Meta(max_length=4096, description="a PEFT folder or a hub id")]
+    load_inplace: bool = False
+    pinned: bool = False  # every adapter stays until it is unloaded
+
+
+class AdapterChange(msgspec.Struct):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
 
 
 async def get_load(manager: TokenizerManager, with_live_values: bool = False) -> Load:
@@ -172,3 +199,22 @@ async def update_weights_from_disk(
     reply = await manager.control(call)
     message = reply.message or f"the weights are now those of {model_path}"
     return reply.success, message, reply.load.queued_requests
+
+
+async def change_adapters(manager: TokenizerManager, body: UnloadAdapterRequest) -> AdapterChange:
+    """Load or unload one. Requests that have it already go on with it."""
+    args, call = manager.server_args, SetAdapter(name=body.lora_name)
+    if not args.enable_lora:
+        raise RequestError("start the server with --enable-lora to load adapters")
+    if isinstance(body, LoadAdapterRequest):
+        if problem := adapter_name_problem(body.lora_name, args.base_names):
+            raise body.field_error("lora_name", problem)
+        if not body.lora_path or not body.lora_path.isprintable():
+            raise must_be("lora_path", "a PEFT folder or a hub id", body.lora_path)
+        call.path, call.may_replace = body.lora_path, body.load_inplace
+        try:
+            await asyncio.to_thread(fetch_adapter, call.path)  # a download must not stop the steps
+        except (ModelError, OSError, RuntimeError) as error:
+            return AdapterChange(False, str(error), (await get_load(manager)).adapters)
+    reply = await manager.control(call)
+    return AdapterChange(reply.success, reply.message, reply.load.adapters)

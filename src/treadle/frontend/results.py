@@ -50,13 +50,13 @@ class GenerateRequest(Body):
     priority: PerPrompt[Priority] = None
     cache_salt: PerPrompt[Name] = None
     extra_key: PerPrompt[Name] = None
+    lora_path: PerPrompt[Name] = None
     stream: bool = False
     return_text_in_logprobs: bool = False
     input_embeds: Unsupported = None
     image_data: Unsupported = None
     audio_data: Unsupported = None
     video_data: Unsupported = None
-    lora_path: Unsupported = None
     session_params: Unsupported = None
     return_hidden_states: Unsupported = None
     return_routed_experts: Unsupported = None

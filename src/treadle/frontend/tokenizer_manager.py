@@ -75,6 +75,7 @@ class TokenizerManager:
             sampling_defaults=self.sampling_defaults,
             suppressed_token_ids=config.suppress_tokens,
             truncates=server_args.allow_auto_truncate,
+            base_names=server_args.base_names if server_args.enable_lora else (),
         )
         self._grammars = GrammarCompiler(
             self.tokenizer.added_tokens, config.vocab_size, server_args.tokenizer_worker_num

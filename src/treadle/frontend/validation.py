@@ -36,6 +36,7 @@ _INPUT_TYPES = {field.name: field.type for field in fields(GenerateInput)}
 _PER_PROMPT = {
     *("text", "input_ids", "rendered_text", "rid", "user", "priority", "cache_salt"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
+    *("lora_path", "model"),
 }
 
 
@@ -97,6 +98,7 @@ class Validator:
     sampling_defaults: dict[str, Any]
     suppressed_token_ids: Sequence[int] = ()
     truncates: bool = False
+    base_names: Sequence[str] = ()  # of the model, if it may have adapters
 
     def check_input(self, request: GenerateInput) -> None:
         """Leave each field of its declared type, and exactly one of `text` and `input_ids`."""
@@ -150,7 +152,22 @@ class Validator:
             logprobs=self._logprobs(request),
             priority=request.priority,
             cache_salt=request.cache_salt,
+            lora_path=self._adapter(request),
         )
+
+    def _adapter(self, request: GenerateInput) -> str:
+        """Its name, which the scheduler looks up. In `model`, SGLang writes it after a colon."""
+        if not self.base_names:
+            if request.lora_path:
+                raise request.error("lora_path", "needs a server with --enable-lora")
+            return ""
+        if not (model := request.model) or model in self.base_names:
+            return request.lora_path or ""
+        prefix = next((f"{it}:" for it in self.base_names if model.startswith(f"{it}:")), "")
+        name = model.removeprefix(prefix) or model
+        if request.lora_path and request.lora_path != name and prefix:
+            raise request.error("lora_path", f"differs from the adapter in model, {shown(name)}")
+        return request.lora_path or name
 
     def set_prompt(
         self, request: GenerateInput, tokenized: TokenizedRequest, input_ids: list[int]

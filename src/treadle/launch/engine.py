@@ -196,6 +196,18 @@ class Engine:
         body = parse(operations.UpdateWeightsRequest, values)
         return self._thread.call(operations.update_weights_from_disk(self.tokenizer_manager, body))
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> operations.AdapterChange:
+        """It has `success`, `error_message` and `loaded_adapters`. Every adapter is pinned."""
+        values = {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned}
+        body = parse(operations.LoadAdapterRequest, values)
+        return self._thread.call(operations.change_adapters(self.tokenizer_manager, body))
+
+    def unload_lora_adapter(self, lora_name: str) -> operations.AdapterChange:
+        body = parse(operations.UnloadAdapterRequest, {"lora_name": lora_name})
+        return self._thread.call(operations.change_adapters(self.tokenizer_manager, body))
+
     def shutdown(self) -> None:
         """End this engine's processes, and no others. Open requests raise `EngineError`."""
         self._stop()

@@ -18,6 +18,7 @@ from treadle.launch import hooks
 from treadle.launch.supervisor import Report, Supervisor
 from treadle.models.model_config import fetch_supported_config
 from treadle.models.registry import with_registered_models
+from treadle.planner.adapters import settle_adapters
 from treadle.planner.devices import choose_backend, memory_for_plan
 from treadle.planner.plan import make_plan
 from treadle.planner.ranks import local_ranks, rank_label
@@ -114,11 +115,13 @@ def _prepare(
 
         check_trace_settings(args.otlp_traces_endpoint)
     model_config = fetch_supported_config(args.model_path, args.revision)
+    if (header := model_config.raw.gguf) and not header.files[0].endswith(args.model_path):
+        logger.info("Reading %s", header.files[0])
     if args.preferred_sampling_params:
         from treadle.frontend.sampling_defaults import check_preferred_sampling
 
         check_preferred_sampling(args, model_config)
-    args = choose_backend(args, model_config)
+    args = settle_adapters(choose_backend(args, model_config), model_config)
     memory, nodes = memory_for_plan(args, model_config), None
     if args.nnodes > 1:
         from treadle.launch.nodes import Nodes

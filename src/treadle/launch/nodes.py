@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _SAME_FLAGS = (
     *("nnodes", "tp_size", "pp_size", "dp_size", "quantization", "load_format"),
     *("backend", "device", "dtype", "disable_cuda_graph"),
+    *("enable_lora", "lora_paths", "max_loaded_loras", "max_lora_rank", "lora_target_modules"),
 )
 _SECONDS_FOR_HELLO = 3.0
 _SECONDS_BETWEEN_TRIES = 0.2

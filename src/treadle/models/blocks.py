@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from treadle.backends.interface import (
+    Activation,
     Activations,
     Attention,
     Expert,
-    Norm,
     Ops,
     Vector,
 )
-from treadle.checkpoint.tensors import take_columns, take_item, take_rows
+from treadle.checkpoint.tensors import take_item
+from treadle.errors import ModelError
 from treadle.models.decoder import Stream
 from treadle.models.rope import make_rope
-from treadle.models.weights import Projection, Weights, activation_of
+from treadle.models.weights import Projection, Weights, activation_of, biases_of
 
 
 def head_columns(heads: range, width: int, start: int = 0) -> range:
@@ -36,8 +37,9 @@ class SelfAttention:
         *,
         rope: bool = True,
         scale: float | None = None,
-        **norms: Norm | None,
+        **options: Any,
     ) -> None:
+        """`options` are further fields of `Attention`."""
         layer, width = weights.layer, weights.layer.cache.head_dim
         heads, kv_heads = weights.shard.heads(layer)
         queries, keys = head_columns(heads, width), head_columns(kv_heads, width)
@@ -50,7 +52,7 @@ class SelfAttention:
             width**-0.5 if scale is None else scale,
             make_rope(weights.config, layer, weights.context_length) if rope else None,
             gated=gate is not None,
-            **norms,
+            **options,
         )
 
     @classmethod
@@ -63,6 +65,7 @@ class SelfAttention:
         qk_norm: bool = False,
         rope: bool = True,
         scale: float | None = None,
+        **options: Any,
     ) -> Self:
         """From `q_proj`, `k_proj`, `v_proj`, `o_proj`, and if asked `q_norm` and `k_norm`."""
         queries, keys = cls.widths(weights)
@@ -76,6 +79,7 @@ class SelfAttention:
             scale=scale,
             query_norm=weights.norm("q_norm", weights.layer.cache.head_dim) if qk_norm else None,
             key_norm=weights.norm("k_norm", weights.layer.cache.head_dim) if qk_norm else None,
+            **options,
         )
 
     @staticmethod
@@ -118,30 +122,48 @@ class Mlp:
 class MixtureOfExperts:
     """Every rank holds its share of the width of every expert, so all have equal work."""
 
+    names: ClassVar = ("gate_proj", "up_proj", "down_proj")
+
     def __init__(
-        self, weights: Weights, router: str, *, normalize: bool, scales: Vector | None = None
+        self,
+        weights: Weights,
+        router: str,
+        *,
+        normalize: bool,
+        scales: Vector | None = None,
+        router_bias: bool = False,
+        activation: Activation | None = None,
     ) -> None:
         count, experts = weights.layer.experts, weights.under("experts")
         shares = experts.each(range(count), partial(self._expert, experts), kind=lambda _: None)
-        self._experts = weights.packer.experts(shares, activation_of(weights.config))
+        if len({(it.gate.dtype, it.up.dtype, it.down.dtype) for it in shares}) > 1:
+            raise ModelError(f"the {experts.prefix[:-1]} differ in type, which is not supported")
+        self._experts = weights.packer.experts(shares, activation or activation_of(weights.config))
         # A small error in a score picks another expert, so the router is never quantized.
-        self._router = weights.pack(weights.projection(router, count), min_bits=16)
+        scores = weights.projection(router, count, bias=router_bias)
+        self._router = weights.pack(scores, min_bits=16)
         self._choice = (weights.config.raw.size("num_experts_per_tok"), normalize, scales)
 
-    @staticmethod
-    def _expert(weights: Weights, index: int) -> Expert:
-        """This rank's share of its gate, up and down. Each has a tensor, or all are stacked."""
-        hidden, count = weights.config.hidden_size, weights.layer.experts
-        inner, own = weights.layer.expert_size, weights.shard.split(weights.layer.expert_size)
-        if "gate_up_proj" in weights and "0.gate_proj.weight" not in weights:
-            gate_up = take_item(weights.tensor("gate_up_proj", count, 2 * inner, hidden), index)
-            inputs = Projection(gate_up).split(inner, inner)
-            down = take_item(weights.tensor("down_proj", count, hidden, inner), index)
-        else:
-            inputs = [weights.projection(f"{index}.{name}_proj", inner) for name in ("gate", "up")]
-            down = weights.tensor(f"{index}.down_proj.weight", hidden, inner)
-        gate, up = (take_rows(part.weight, own) for part in inputs)
-        return Expert(gate, up, take_columns(down, own))
+    def projections(self, weights: Weights, index: int) -> list[Projection]:
+        """An expert's gate, up and down. Each has a tensor, or all experts' are stacked."""
+        hidden, inner = weights.config.hidden_size, weights.layer.expert_size
+        shapes = zip(self.names, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True)
+
+        def stacked(name: str, *shape: int) -> Projection:
+            return Projection(take_item(weights.tensor(name, weights.layer.experts, *shape), index))
+
+        if "down_proj" not in weights or f"0.{self.names[0]}.weight" in weights:
+            return [weights.projection(f"{index}.{name}", *shape) for name, shape in shapes]
+        if "gate_up_proj" not in weights:
+            return [stacked(name, *shape) for name, shape in shapes]
+        inputs = stacked("gate_up_proj", 2 * inner, hidden).split(inner, inner)
+        return [*inputs, stacked("down_proj", hidden, inner)]
+
+    def _expert(self, weights: Weights, index: int) -> Expert:
+        gate, up, down = self.projections(weights, index)
+        own = weights.shard.split(weights.layer.expert_size)
+        gate, up, down = gate.rows(own), up.rows(own), weights.share(down, own)
+        return Expert(gate.weight, up.weight, down.weight, biases_of([gate, up]), biases_of([down]))
 
     def share(self, ops: Ops, x: Activations, routed_by: Activations) -> Activations:
         """This rank's part of the result."""

@@ -14,6 +14,7 @@ class Settings(dict[str, Any]):
     """Keys, read with errors that name them. Of a multimodal model, those of its text part."""
 
     gguf: Header | None = None  # if they come from a GGUF file
+    origin: tuple[str, str | None] | None = None  # the model's path and revision, if they are known
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
-from treadle.checkpoint.tensors import same_values, take_rows
+from treadle.checkpoint.tensors import take_rows
 from treadle.errors import ModelError
 from treadle.models.config import ModelConfig
 from treadle.models.rope import make_rope
@@ -114,7 +114,8 @@ class Decoder:
     def __init__(self, weights: Weights) -> None:
         self.config, self.shard = weights.config, weights.shard
         found = (p for p in _LAYOUTS if self._holds_model(replace(weights, prefix=p)))
-        self.weights = replace(weights, prefix=next(found, "model."), norm_offset=self.norm_offset)
+        offset = 0.0 if self.config.raw.gguf else self.norm_offset  # the converter has added it
+        self.weights = replace(weights, prefix=next(found, "model."), norm_offset=offset)
         self._load_vocabulary()
         layers = self.weights.under(self.layers_name)
         self._layers = layers.each(
@@ -183,5 +184,5 @@ class Decoder:
         if self.shard.is_last_stage:
             # As in transformers, a stored head that differs is used even if config.json ties it.
             may_share = has_table and config.tied_embeddings
-            shares = may_share and (head_name == table_name or same_values(table, head))
+            shares = may_share and (head_name == table_name or weights.are_equal(table, head))
             self._head = self.table if shares else Table(weights, head)

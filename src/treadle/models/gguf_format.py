@@ -1,150 +1,186 @@
 """How a family is kept in GGUF files. What is here is llama.cpp's usual way."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from treadle.backends.interface import StoredTensor
 from treadle.checkpoint.gguf.header import Header, TensorInfo
-from treadle.models.config import Settings
+from treadle.models.gguf_rope import ROPE_TABLES, rope_settings
 
-# Modules by their names in a file, with those in a Hugging Face checkpoint. {} is an expert.
-QKV = {"attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj"}
-ATTENTION = QKV | {"attn_output": "self_attn.o_proj"}
-MLP = {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
-NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-EXPERTS = {f"ffn_{x}_exps": f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down")}
-EXPERTS |= {"ffn_gate_inp": "mlp.gate"}
-_ROPE_DIVISORS = "rope_freqs.weight"
-_OUTER = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
+Names = dict[str, str]  # of tensors in a file, with those in a Hugging Face checkpoint
 
 
-@dataclass(frozen=True)
+def weights(**modules: str) -> Names:
+    return {f"{own}.weight": f"{usual}.weight" for own, usual in modules.items()}
+
+
+def biases(names: Names) -> Names:
+    """Of the modules that have these weights."""
+    return {_bias_of(own): _bias_of(usual) for own, usual in names.items()}
+
+
+def experts(module: str) -> Names:
+    """Each is a stack of all the layer's experts."""
+    parts = ("gate", "up", "gate_up", "down")
+    return {f"ffn_{part}_exps.weight": f"{module}.{part}_proj" for part in parts}
+
+
+def _bias_of(name: str) -> str:
+    return name.removesuffix("weight") + "bias" if name.endswith(".weight") else f"{name}_bias"
+
+
+QKV = weights(attn_q="self_attn.q_proj", attn_k="self_attn.k_proj", attn_v="self_attn.v_proj")
+ATTENTION = QKV | weights(attn_output="self_attn.o_proj")
+MLP = weights(ffn_gate="mlp.gate_proj", ffn_up="mlp.up_proj", ffn_down="mlp.down_proj")
+NORMS = weights(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm")
+HEAD_NORMS = weights(attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
+EXPERTS = experts("mlp.experts") | weights(ffn_gate_inp="mlp.gate")
+_IN_LAYER = re.compile(r"blk\.(\d{1,6})\.(.*)", re.DOTALL)
+# Ollama's files hold the whole checkpoint: vision and audio towers, and MTP heads.
+_OTHER_PARTS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
+
+
 class GgufFormat:
-    name: str  # the file's general.architecture
-    model_type: str  # these two are as in config.json
-    architecture: str
-    weights: dict[str, str]  # the modules of a layer
-    biases: dict[str, str]  # those that may have a bias
-    implied: dict[str, Any] = field(default_factory=dict)  # settings that no file states
-    includes: str = ""  # other families whose files have that name
-    # Gives the tensor of a name as a Hugging Face checkpoint holds it.
-    view: Callable[[Settings, str, StoredTensor], StoredTensor] = lambda raw, name, tensor: tensor
+    """A family subclasses it where its keys or tensors differ by more than their names."""
+
+    outer: ClassVar[Names] = weights(
+        token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head"
+    )
+    layers_name: ClassVar[str] = "model.layers"
+    rotates_whole_heads: ClassVar[bool] = True
+    assumed: ClassVar[dict[str, Any]] = {}  # keys that some files leave out
+    spellings: ClassVar[Names] = {}  # keys as some files have them, with the usual ones
+
+    def __init__(self, *names: str, architecture: str, layer: Names, **implied: Any) -> None:
+        """`names` are its files' `general.architecture`. No file states what is `implied`."""
+        self.names, self._architecture = names, architecture
+        self._layer, self._implied = layer, implied
+
+    def __set_name__(self, family: Any, _: str) -> None:
+        self.model_type: str = family.model_type
+
+    def reads(self, header: Header) -> bool:
+        has_experts = header.own("expert_count", int, 0) > 0
+        may_have_experts = "ffn_down_exps.weight" in self._layer
+        return header.architecture in self.names and has_experts <= may_have_experts
+
+    def config(self, header: Header) -> dict[str, Any]:
+        """What `config.json` would hold. Whatever is not supported is a `ModelError` here."""
+        prefix, values = f"{header.architecture}.", header.values
+        for own, usual in self.spellings.items():
+            if prefix + own in values:
+                values.setdefault(prefix + usual, values[prefix + own])
+        for key, value in self.assumed.items():
+            values.setdefault(prefix + key, value)
+        if values.get(f"{prefix}pooling_type") or not header.own("attention.causal", bool, True):
+            raise header.error("is an embedding model, which is not supported")
+        identity = {"model_type": self.model_type, "architectures": [self._architecture]}
+        return identity | self._implied | self.settings(header)
 
     def settings(self, header: Header) -> dict[str, Any]:
-        """What `config.json` would hold. Whatever is not supported is a `ModelError` here."""
-        name, size = self.name, header.size
-        is_causal = header.get(f"{name}.attention.causal", bool, True)
-        if header.values.get(f"{name}.pooling_type") or not is_causal:
-            raise header.error("is an embedding model, which is not supported")
-        experts, tensors = self._expert_settings(header), self.tensors(header)
-        hidden, heads = size("embedding_length"), size("attention.head_count")
-        head_dim = size("attention.key_length", hidden // heads)
-        for key in ("attention.value_length", "rope.dimension_count"):
-            if size(key, head_dim) != head_dim:
-                raise header.error(
-                    f"has a {key} other than its heads' width, which is not supported"
-                )
-        biased = {key.split(".")[3] for key in tensors if key.endswith(".bias")}
-        return {
-            **self.implied,
-            **experts,
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "vocab_size": tensors["model.embed_tokens.weight"].shape[0],
-            "hidden_size": hidden,
-            "intermediate_size": size("feed_forward_length"),
-            "num_hidden_layers": size("block_count"),
+        tensors, head_dim = self.tensors(header), self.head_dim(header)
+        table, heads = tensors.get(self.outer["token_embd.weight"]), self.heads(header)
+        if not table:
+            raise header.error("has no tensor token_embd.weight")
+        rotated = header.size("rope.dimension_count", head_dim)
+        if header.size("attention.value_length", head_dim) != head_dim:
+            raise header.error("has an attention.value_length of its own, which is not supported")
+        if rotated > head_dim or (rotated < head_dim and self.rotates_whole_heads):
+            raise header.error(
+                "has a rope.dimension_count other than its heads' width, which is not supported"
+            )
+        biased = {
+            name.split(".")[3] for name in tensors if re.search(r"\d\.\w+\..*proj\.bias", name)
+        }
+        return self._expert_settings(header) | {
+            "vocab_size": table.shape[0],
+            "hidden_size": header.size("embedding_length"),
+            "intermediate_size": self.mlp_size(header),
+            "num_hidden_layers": self.layer_count(header),
             "num_attention_heads": heads,
-            "num_key_value_heads": size("attention.head_count_kv", heads),
+            "num_key_value_heads": max(header.per_layer("attention.head_count_kv", heads)),
             "head_dim": head_dim,
-            "max_position_embeddings": size("context_length"),
-            "rms_norm_eps": header.get(f"{name}.attention.layer_norm_rms_epsilon", float),
-            "rope_parameters": _rope_settings(header, head_dim),
+            "max_position_embeddings": header.size("context_length"),
+            "rms_norm_eps": header.own("attention.layer_norm_rms_epsilon", float),
+            "rope_parameters": rope_settings(header, rotated, head_dim),
             "attention_bias": "self_attn" in biased,
             "mlp_bias": "mlp" in biased,
             "tie_word_embeddings": "lm_head.weight" not in tensors,
             "dtype": _float_type(tensors),
         }
 
-    def _expert_settings(self, header: Header) -> dict[str, Any]:
-        if EXPERTS.keys() <= self.weights.keys():
-            return {
-                "num_experts": header.size("expert_count"),
-                "num_experts_per_tok": header.size("expert_used_count"),
-                "moe_intermediate_size": header.size("expert_feed_forward_length"),
-            }
-        if header.get(f"{self.name}.expert_count", int, 0):
-            raise header.error(f"is a {self.name} model with experts, which is not supported")
-        return {}
+    def layer_count(self, header: Header) -> int:
+        """The layers of an MTP head come after these."""
+        return len(header.per_layer("block_count")) - header.own("nextn_predict_layers", int, 0)
+
+    def heads(self, header: Header) -> int:
+        if (heads := max(header.per_layer("attention.head_count"))) < 1:
+            raise header.error("is damaged: it has no attention heads")
+        return heads
+
+    def head_dim(self, header: Header) -> int:
+        even = header.size("embedding_length") // self.heads(header)
+        return header.size("attention.key_length", even)
+
+    def mlp_size(self, header: Header) -> int | None:
+        """The first layer's. Any other that the family does not expect fails on its tensors."""
+        return header.per_layer("feed_forward_length", 0)[0] or None
 
     def tensors(self, header: Header) -> dict[str, TensorInfo]:
         """By Hugging Face names. One that would go unused means other maths, so it is an error."""
-        names, optional = dict(_OUTER), {"output.weight"}
-        for layer in range(min(header.get(f"{self.name}.block_count", int), len(header.tensors))):
-            old, new = f"blk.{layer}.", f"model.layers.{layer}."
-            names |= {f"{old}{a}.weight": f"{new}{b}.weight" for a, b in self.weights.items()}
-            biases = {f"{old}{a}.bias": f"{new}{b}.bias" for a, b in self.biases.items()}
-            names |= biases
-            optional |= biases.keys()
-        if left := header.tensors.keys() - names.keys() - {_ROPE_DIVISORS}:
-            raise header.error(
-                f"has the tensor {min(left)!r}, which is not supported in {self.name}"
-            )
-        needed = (name for name in names if name not in optional)
-        if missing := [name for name in needed if name not in header.tensors]:
-            raise header.error(f"has no tensor {missing[0]}")
-        return {new: header.tensors[old] for old, new in names.items() if old in header.tensors}
+        found: dict[str, TensorInfo] = {}
+        count = self.layer_count(header)
+        for name, info in header.tensors.items():
+            names, prefix, parts = self.outer, "", {name: info}
+            if name.startswith(_OTHER_PARTS) or name in ROPE_TABLES:
+                continue
+            if in_layer := _IN_LAYER.fullmatch(name):
+                if count <= (index := int(in_layer[1])) < header.size("block_count"):
+                    continue
+                names, prefix = self._layer if index < count else {}, f"{self.layers_name}.{index}."
+                parts = self.unfused(header, index, in_layer[2], info) if names else parts
+            if not parts.keys() <= names.keys():
+                kind = header.architecture
+                raise header.error(f"has the tensor {name!r}, which is not supported in {kind}")
+            found |= {prefix + names[own]: part for own, part in parts.items()}
+        return found
 
+    def unfused(
+        self, header: Header, index: int, name: str, info: TensorInfo
+    ) -> dict[str, TensorInfo]:
+        """The tensors that one of a layer holds, as the converter can join several."""
+        module, _, kind = name.partition(".")
+        if module != "attn_qkv" or name in self._layer:
+            return {name: info}
+        heads = self.heads(header)
+        kv_heads = header.per_layer("attention.head_count_kv", heads)[index]
+        width = info.shape[0] // (heads + 2 * max(kv_heads, 0))
+        parts = info.split(heads * width, kv_heads * width, kv_heads * width)
+        return {f"attn_{x}.{kind}": part for x, part in zip("qkv", parts, strict=True)}
 
-def _rope_settings(header: Header, head_dim: int) -> dict[str, Any]:
-    architecture = header.architecture
+    def stored_name(self, name: str) -> str:
+        """For messages."""
+        index, _, rest = name.removeprefix(f"{self.layers_name}.").partition(".")
+        names, prefix = (self._layer, f"blk.{index}.") if index.isdecimal() else (self.outer, "")
+        wanted = rest if prefix else name
+        return next((prefix + own for own, usual in names.items() if usual == wanted), name)
 
-    def number(key: str, default: float) -> float:
-        return header.get(f"{architecture}.rope.{key}", float, default)
+    def view(self, header: Header, name: str, tensor: StoredTensor) -> StoredTensor:
+        """The tensor of this name as a Hugging Face checkpoint holds it."""
+        return tensor
 
-    kind = header.get(f"{architecture}.rope.scaling.type", str, "linear")
-    factor = number("scaling.factor", number("scale_linear", 0.0)) or 1.0
-    magnitude = number("scaling.attn_factor", 1.0)
-    if kind not in ("none", "linear", "yarn"):
-        raise header.error(f"has the RoPE scaling {kind!r}, which is not supported")
-    plain = {"rope_type": "default", "rope_theta": number("freq_base", 10_000.0)}
-    if kind == "yarn" and _ROPE_DIVISORS not in header.tensors:
-        longest = header.get(f"{architecture}.context_length", int)
-        # As in llama.cpp, yarn_attn_factor is not read: it may hold a total or a multiplier.
-        return plain | {
-            "rope_type": "yarn",
-            "factor": factor,
-            "original_max_position_embeddings": int(
-                number("scaling.original_context_length", longest)
+    def _expert_settings(self, header: Header) -> dict[str, Any]:
+        if not header.own("expert_count", int, 0):
+            return {}
+        return {
+            "num_experts": header.size("expert_count"),
+            "num_experts_per_tok": header.size("expert_used_count"),
+            "moe_intermediate_size": header.size(
+                "expert_feed_forward_length", self.mlp_size(header)
             ),
-            "attention_factor": magnitude * (1 + 0.1 * math.log(max(factor, 1))),
-            "beta_fast": number("scaling.yarn_beta_fast", 32.0),
-            "beta_slow": number("scaling.yarn_beta_slow", 1.0),
         }
-    if kind == "yarn" or magnitude != 1:
-        pair = "YaRN with rope_freqs" if kind == "yarn" else "a RoPE attn_factor without YaRN"
-        raise header.error(f"has {pair}, which is not supported")
-    factor = 1.0 if kind == "none" else factor
-    if _ROPE_DIVISORS in header.tensors:
-        divisors = [factor * divisor for divisor in _divisors(header, head_dim // 2)]
-        return plain | {"rope_type": "divided", "divisors": divisors}
-    return plain if factor == 1 else plain | {"rope_type": "linear", "factor": factor}
-
-
-def _divisors(header: Header, count: int) -> list[float]:
-    """What each frequency is divided by. Such a scaling comes as a tensor."""
-    divisors = header.rope_tables.get(_ROPE_DIVISORS, [])
-    if len(divisors) != count or not all(0 < divisor < math.inf for divisor in divisors):
-        raise header.error(f"is damaged: {_ROPE_DIVISORS} must hold {count} positive F32 values")
-    return divisors
 
 
 def _float_type(tensors: dict[str, TensorInfo]) -> str:

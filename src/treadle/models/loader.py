@@ -6,11 +6,12 @@ from functools import partial
 
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.dummy import DummyCheckpoint
-from treadle.checkpoint.gguf.reader import GgufCheckpoint
+from treadle.checkpoint.gguf.reader import GgufCheckpoint, open_in
 from treadle.checkpoint.model_files import fetch_weights
 from treadle.checkpoint.safetensors import Checkpoint, TensorSource
+from treadle.models.adapters import Adapters
 from treadle.models.config import ModelConfig
-from treadle.models.registry import check_supported, gguf_format_for
+from treadle.models.registry import check_supported, gguf_format_for, quantization_scheme
 from treadle.models.rope import rope_notice
 from treadle.models.shard import Shard
 from treadle.models.weights import Weights
@@ -21,10 +22,13 @@ _WHOLE = Shard()
 
 def open_checkpoint(config: ModelConfig, model_path: str, revision: str | None) -> TensorSource:
     files = fetch_weights(model_path, revision)
-    if not (header := config.raw.gguf):
-        return Checkpoint(files)
-    gguf = gguf_format_for(header)
-    return GgufCheckpoint(gguf.tensors(header), files, partial(gguf.view, config.raw))
+    if header := config.raw.gguf:
+        return GgufCheckpoint(header, gguf_format_for(header), partial(open_in, files))
+    if scheme := quantization_scheme(config):
+        from treadle.checkpoint.quantized.reader import QuantizedCheckpoint  # with numpy
+
+        return QuantizedCheckpoint(files, scheme)
+    return Checkpoint(files)
 
 
 def model_builder(
@@ -34,6 +38,7 @@ def model_builder(
     shard: Shard = _WHOLE,
     load_format: str = "auto",
     context_length: int | None = None,
+    adapters: Adapters | None = None,
 ) -> Callable[[Packer], Model]:
     """Check the model, then fetch its weights. The result reads them into a back end's packer."""
     architecture = check_supported(config)
@@ -46,7 +51,7 @@ def model_builder(
         source = open_checkpoint(config, model_path, revision)
 
     def build(packer: Packer) -> Model:
-        model = architecture(Weights(config, shard, context_length, source, packer))
+        model = architecture(Weights(config, shard, context_length, source, packer, adapters))
         packer.finish()
         return model
 

@@ -25,6 +25,7 @@ def fetch_supported_config(model_path: str, revision: str | None = None) -> Mode
         raise
     architecture_for(identity_of(_stored_settings(folder)[0]))
     config = load_model_config(folder)
+    config.raw.origin = model_path, revision
     check_supported(config)
     return config
 
@@ -64,7 +65,7 @@ def load_model_config(folder: Path) -> ModelConfig:
 
 def _stored_settings(folder: Path) -> tuple[dict[str, Any], Header | None]:
     if header := Header.stored_in(folder):
-        return gguf_format_for(header).settings(header), header
+        return gguf_format_for(header).config(header), header
     return read_json(folder / "config.json"), None
 
 

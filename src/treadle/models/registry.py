@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from treadle.checkpoint.gguf.header import Header
+from treadle.checkpoint.quantized.scheme import Scheme, read_scheme
 from treadle.errors import ModelError
 from treadle.models import families
 from treadle.models.config import ModelConfig, Settings
@@ -40,24 +41,27 @@ def family_for(model_type: str) -> Family:
 
 
 def gguf_format_for(header: Header) -> GgufFormat:
-    formats = {family.gguf.name: family.gguf for family in _families().values() if family.gguf}
-    if header.architecture not in formats:
-        kin = (f"{name} includes {it.includes}" for name, it in formats.items() if it.includes)
-        raise header.error(
-            f"has the architecture {header.architecture!r}, which is not supported in GGUF files; "
-            f"only {', '.join(formats)} are ({', '.join(kin)})"
-        )
-    return formats[header.architecture]
+    formats = [family.gguf for family in _families().values() if family.gguf]
+    for candidate in formats:
+        if candidate.reads(header):
+            return candidate
+    names = sorted({name for candidate in formats for name in candidate.names})
+    if header.architecture in names:
+        raise header.error(f"is a {header.architecture} model with experts, which is not supported")
+    raise header.error(
+        f"has the architecture {header.architecture!r}, which is not supported in GGUF files; "
+        f"only {', '.join(names)} are"
+    )
 
 
 def architecture_for(raw: Settings) -> type[Decoder]:
-    known = {name: family.decoder for name, family in _families().items() if name} | _registered
+    known = {name: family.decoder for name, family in _families().items() if name}
     name = _base_type(raw["model_type"])
-    architecture = known.get(name) or _installed(name)
+    architecture = _registered.get(name) or _installed(name) or known.get(name)
     if not architecture or (raw["architecture"] and not raw["architecture"].endswith(_GENERATING)):
         raise ModelError(
             f"{raw.name} is not supported; Treadle runs causal language models "
-            f"of the types: {', '.join(known)}"
+            f"of the types: {', '.join(known | _registered)}"
         )
     return architecture
 
@@ -65,17 +69,20 @@ def architecture_for(raw: Settings) -> type[Decoder]:
 def check_supported(config: ModelConfig) -> type[Decoder]:
     """Return the model's architecture, or raise `ModelError`. No weights are needed."""
     architecture = architecture_for(config.raw)
-    for key in config.raw.keys() & {"quantization_config", "compression_config"}:
-        method = config.raw.table(key).get("quant_method", "an unnamed method")
-        raise ModelError(
-            f"checkpoints that are already quantized (here with {method}) are not supported: "
-            "use the 16-bit one with --quantization, or a GGUF file"
-        )
+    quantization_scheme(config)
     family = family_for(config.model_type)
     if family.model_type and architecture is family.decoder:  # one from outside may read any key
         family.check(config.raw)
     architecture.check(config)
     return architecture
+
+
+def quantization_scheme(config: ModelConfig) -> Scheme | None:
+    """Of safetensors that are already quantized."""
+    for key in ("quantization_config", "compression_config"):
+        if key in config.raw:
+            return read_scheme(config.raw.table(key))
+    return None
 
 
 @cache
@@ -100,7 +107,7 @@ def _register_and_run(
 
 
 def _installed(model_type: str) -> type[Decoder] | None:
-    from importlib.metadata import entry_points  # slow, and built-in models do not need it
+    from importlib.metadata import entry_points  # slow, and only some processes need it
 
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         if _base_type(entry.name) == model_type:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import TypeVar
@@ -21,6 +21,7 @@ from treadle.backends.interface import (
 from treadle.checkpoint import tensors
 from treadle.checkpoint.safetensors import TensorSource
 from treadle.errors import ModelError
+from treadle.models.adapters import Adapters, Origin
 from treadle.models.config import LayerShape, ModelConfig
 from treadle.models.shard import Shard
 
@@ -46,10 +47,12 @@ class Projection:
 
     weight: StoredTensor
     bias: StoredTensor | None = None
+    origin: Origin | None = None  # without one, no adapter can change it
 
     def rows(self, *ranges: range) -> Projection:
         bias = self.bias and tensors.take_rows(self.bias, *ranges)
-        return Projection(tensors.take_rows(self.weight, *ranges), bias)
+        origin = self.origin and replace(self.origin, row_picks=(*self.origin.row_picks, ranges))
+        return Projection(tensors.take_rows(self.weight, *ranges), bias, origin)
 
     def split(self, *sizes: int) -> list[Projection]:
         """Undo the fusing of several projections."""
@@ -66,6 +69,7 @@ class Weights:
     context_length: int
     source: TensorSource
     packer: Packer
+    adapters: Adapters | None = None
     prefix: str = ""
     index: int = -1  # of the layer in the whole model
     norm_offset: float = 0.0
@@ -111,11 +115,22 @@ class Weights:
         )
 
     def projection(
-        self, module: str, outputs: int, inputs: int | None = None, *, bias: bool = False
+        self,
+        module: str,
+        outputs: int,
+        inputs: int | None = None,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> Projection:
         """A linear layer. It reads the hidden state unless `inputs` says otherwise."""
-        weight = self.tensor(f"{module}.weight", outputs, inputs or self.config.hidden_size)
-        return Projection(weight, self.tensor(f"{module}.bias", outputs) if bias else None)
+        shape = outputs, inputs or self.config.hidden_size
+        weight = self.tensor(f"{module}.weight", *(shape[::-1] if transposed else shape))
+        return Projection(
+            tensors.transpose(weight) if transposed else weight,
+            self.tensor(f"{module}.bias", outputs) if bias else None,
+            Origin(self.prefix + module, shape, range(shape[1])),
+        )
 
     def pack(
         self,
@@ -126,18 +141,42 @@ class Weights:
         vocabulary: bool = False,
     ) -> Matrix:
         """Fuse these projections, which read the same input, into one matrix."""
-        bias = None
-        if any(part.bias for part in parts):
-            bias = array("f", chain.from_iterable(_bias_values(part) for part in parts))
-        weights = [part.weight for part in parts]
-        stored = StoredMatrix(weights, bias, activation, gated, min_bits, vocabulary)
+        weights, order = self._sorted([part.weight for part in parts])
+        stored = StoredMatrix(
+            weights, biases_of(parts), activation, gated, min_bits, vocabulary, order
+        )
+        if self.adapters:
+            return self.adapters.pack(self.packer, stored, [part.origin for part in parts])
         return self.packer.matrix(stored)
 
     def pack_share(self, projection: Projection, inputs: range, min_bits: int = 4) -> Matrix:
+        return self.pack(self.share(projection, inputs), min_bits=min_bits)
+
+    def share(self, projection: Projection, inputs: range) -> Projection:
         """This rank's inputs of a projection whose results the ranks add up."""
         bias = projection.bias if self.shard.tp_rank == 0 else None
-        share = Projection(tensors.take_columns(projection.weight, inputs), bias)
-        return self.pack(share, min_bits=min_bits)
+        origin = projection.origin and replace(projection.origin, columns=inputs)
+        return Projection(tensors.take_columns(projection.weight, inputs), bias, origin)
+
+    def are_equal(self, left: StoredTensor, right: StoredTensor) -> bool:
+        return tensors.same_values(left, right)
+
+    def column_order(self, matrix: tensors.Shuffled) -> Sequence[int]:
+        return matrix.groups.order()
+
+    def _sorted(self, parts: list[StoredTensor]) -> tuple[list[StoredTensor], Sequence[int] | None]:
+        """Parts that are shuffled alike keep their codes, and the inputs are put in their order."""
+        shuffled = [part for part in parts if isinstance(part, tensors.Shuffled)]
+        orders = list(map(self.column_order, shuffled))
+        if len(shuffled) < len(parts) or any(order != orders[0] for order in orders):
+            return parts, None
+        return [part.base for part in shuffled], orders[0]
+
+
+def biases_of(parts: Sequence[Projection]) -> Floats | None:
+    if not any(part.bias for part in parts):
+        return None
+    return array("f", chain.from_iterable(map(_bias_values, parts)))
 
 
 def _bias_values(part: Projection) -> Iterable[float]:

@@ -1,46 +1,69 @@
 """Runs a model's own loader on tensors that have a shape and a type, but no values."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.backends.counting import CountingPacker
+from treadle.backends.formats import FORMATS
 from treadle.backends.interface import Norm, StoredTensor, row_bytes
 from treadle.checkpoint.dummy import DummyCheckpoint
 from treadle.checkpoint.gguf.reader import GgufCheckpoint
-from treadle.checkpoint.tensors import Slices, Tensor
+from treadle.checkpoint.model_files import weight_parts
+from treadle.checkpoint.safetensors import TensorSource
+from treadle.checkpoint.tensors import Shuffled, Slices, Tensor
+from treadle.models.adapters import Adapters
 from treadle.models.config import ModelConfig
-from treadle.models.registry import architecture_for, gguf_format_for
+from treadle.models.registry import architecture_for, gguf_format_for, quantization_scheme
 from treadle.models.shard import Shard
 from treadle.models.weights import T, Weights
 
+_IN_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
+
 
 class DryRun:
-    """The types are those in a GGUF file's header, or else the one that `config.json` names."""
+    """The types are those in a quantized file's header, or else the one in `config.json`."""
 
     def __init__(self, config: ModelConfig, load_format: str = "auto") -> None:
-        self._config, self._dummy = config, DummyCheckpoint(config.dtype)
-        self._architecture = architecture_for(config.raw)
-        self._gguf: GgufCheckpoint | None = None
-        self.layer_types: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by layer
-        if (header := config.raw.gguf) and load_format != "dummy":
-            tensors = gguf_format_for(header).tensors(header)
-            self._gguf = GgufCheckpoint(tensors, header.files)
-            for name, info in tensors.items():
-                *layer, module = name.split(".", 3)
-                self.layer_types[".".join(layer)].append((module, info.dtype))
+        self._config, self._architecture = config, architecture_for(config.raw)
+        self._source: TensorSource = DummyCheckpoint(config.dtype)
+        self.is_quantized = False
+        self.layer_types: dict[str, list[Hashable]] = defaultdict(list)  # by layer
+        if load_format != "dummy":
+            for name, kind in self._read_headers().items():
+                if in_layer := _IN_LAYER.fullmatch(name):
+                    self.layer_types[in_layer[1]].append((in_layer[2], kind))
 
-    def load(self, shard: Shard, packer: CountingPacker) -> None:
+    def load(self, shard: Shard, packer: CountingPacker, adapters: Adapters | None = None) -> None:
         """Add this rank's weights to the packer's count."""
-        config = self._config
-        self._architecture(_DryWeights(config, shard, config.max_context_length, self, packer))
+        length = self._config.max_context_length
+        self._architecture(_DryWeights(self._config, shard, length, self, packer, adapters))
 
     def __contains__(self, name: str) -> bool:
-        return name in (self._gguf or self._dummy)
+        return name in self._source
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
-        typed = self._gguf.info(name, shape) if self._gguf else self._dummy
-        return _Blank(typed.dtype, shape)
+        found = self._source.tensor(name, *shape)
+        return found if FORMATS[found.dtype].is_quantized else _Blank(found.dtype, shape)
+
+    def _read_headers(self) -> dict[str, Hashable]:
+        """What may make each tensor's size differ from that of its like in another layer."""
+        raw = self._config.raw
+        if raw.gguf:
+            naming = gguf_format_for(raw.gguf)
+            self._source = file = GgufCheckpoint(
+                raw.gguf, naming, lambda it: _Blank(it.dtype, it.shape)
+            )
+            self.is_quantized = any(FORMATS[it.dtype].is_quantized for it in file.tensors.values())
+            return {name: info.dtype for name, info in file.tensors.items()}
+        if raw.origin and (scheme := quantization_scheme(self._config)):
+            from treadle.checkpoint.quantized.reader import QuantizedCheckpoint  # with numpy
+
+            self._source = files = QuantizedCheckpoint(weight_parts(*raw.origin), scheme)
+            self.is_quantized = True
+            return {name: (it.dtype, it.shape) for name, (_, _, it) in files.entries.items()}
+        return {}
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,8 @@ class _DryWeights(Weights):
     def each(
         self, indices: range, load: Callable[[int], T], kind: Callable[[int], Hashable]
     ) -> list[T]:
+        if self.adapters and self.index < 0:  # an adapter is checked against every layer
+            return super().each(indices, load, kind)
         loaded: dict[Hashable, tuple[T, int]] = {}
         results, packer = [], self.packer
         for index in indices:
@@ -75,3 +100,9 @@ class _DryWeights(Weights):
     def norm(self, module: str, size: int | None = None, *, bias: bool = False) -> Norm:
         """Adding the offset to each value would take most of a dry run's time."""
         return Weights.norm(replace(self, norm_offset=0.0), module, size, bias=bias)
+
+    def column_order(self, matrix: Shuffled) -> Sequence[int]:
+        return range(matrix.shape[1])
+
+    def are_equal(self, left: StoredTensor, right: StoredTensor) -> bool:
+        return left.dtype == right.dtype

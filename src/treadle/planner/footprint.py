@@ -1,15 +1,17 @@
 """How much memory a model and the processes around it take, from `config.json` alone."""
 
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Literal
 
 from treadle.args.server_args import ServerArgs
 from treadle.backends.counting import CountingPacker, cache_costs
 from treadle.backends.cpu.kernels import has_int16_products
 from treadle.backends.cpu.packer import precision_of
-from treadle.backends.formats import FORMATS
 from treadle.models.config import ModelConfig
+from treadle.models.registry import quantization_scheme
 from treadle.models.shard import Shard
+from treadle.planner.adapters import adapter_room
 from treadle.planner.dry_run import DryRun
 from treadle.planner.ranks import position_of
 from treadle.units import MIB, round_up
@@ -29,6 +31,7 @@ class Footprint:
     per_token: int
     per_window_token: int
     per_state: int
+    adapters: int = 0
 
     def cache_bytes(self, tokens: int, window_tokens: int, state_slots: int) -> int:
         paged = round_up(tokens) * self.per_token + round_up(window_tokens) * self.per_window_token
@@ -48,10 +51,10 @@ def footprints(args: ServerArgs, model: ModelConfig, together: int = 1) -> list[
     for first in range(0, len(shards), together):
         packer, caches = CountingPacker(args.backend, args.quantization, args.dtype), []
         for shard in shards[first : first + together]:
-            dry_run.load(shard, packer)
+            dry_run.load(shard, packer, adapter_room(args))
             caches += shard.caches(model)
         costs = cache_costs(caches, args.backend, args.dtype, args.kv_cache_dtype)
-        found.append(Footprint(packer.total_bytes, *costs))
+        found.append(Footprint(packer.total_bytes, *costs, packer.adapter_bytes))
     return found
 
 
@@ -73,18 +76,20 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
 
 
 def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:
-    layers = DryRun(model, args.load_format).layer_types.values()
-    return any(not FORMATS[dtype].is_float for layer in layers for _, dtype in layer)
+    return DryRun(model, args.load_format).is_quantized
 
 
 def default_kv_dtype(args: ServerArgs, model: ModelConfig) -> Literal["float16", "int16"]:
     precision = precision_of(args.quantization, args.dtype)
-    is_rounded = precision or (model.raw.gguf and has_quantized_file(args, model))
+    is_rounded = precision or has_quantized_file(args, model)
     return "int16" if is_rounded and has_int16_products() else "float16"
 
 
 def weight_type(args: ServerArgs, model: ModelConfig) -> str:
     if args.backend == "torch" or args.dtype == "bfloat16":
         return args.dtype
-    is_gguf = model.raw.gguf and args.load_format != "dummy"
-    return args.quantization or ("GGUF" if is_gguf else model.dtype)
+    if args.quantization or args.load_format == "dummy":
+        return args.quantization or model.dtype
+    if header := model.raw.gguf:
+        return f"GGUF, {Path(header.files[0].rpartition(':')[2]).name}"
+    return scheme.method if (scheme := quantization_scheme(model)) else model.dtype

@@ -34,6 +34,7 @@ class Memory:
     kv_per_token: int
     window_per_token: int
     per_state: int
+    adapters: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,10 @@ def _plan(
     sizes = PoolSizes(args, model_config, costs)
     replicas = 1 if args.device == "cuda" else args.dp_size
     weights, processes = costs.weights * replicas, footprint.process_bytes(args, model_config)
-    spare = (memory_bytes - weights - processes) // replicas
+    adapters = costs.adapters * replicas
+    spare = (memory_bytes - weights - adapters - processes) // replicas
     if sizes.bytes(PAGE_SIZE, LEAST) > spare:
-        raise ConfigError(_no_room(sizes, weights, processes, memory_bytes))
+        raise ConfigError(_no_room(sizes, weights + adapters, processes, memory_bytes))
 
     pool = _given_pool(sizes, spare) or _pool_from_memory(sizes, spare)
     context = _context_length(args, model_config, pool)
@@ -154,6 +156,7 @@ def _plan(
             kv_per_token=costs.per_token,
             window_per_token=costs.per_window_token,
             per_state=costs.per_state,
+            adapters=adapters,
         ),
         notices=tuple(limit.notice for limit in limits.values() if limit.notice),
     )
@@ -191,7 +194,7 @@ def _no_room(sizes: PoolSizes, weights: int, processes: int, memory_bytes: int) 
     if args.device == "cuda":
         fixes += ["raise --mem-fraction-static"] if (args.mem_fraction_static or 1) < 1 else []
         fixes.append("use more GPUs with --tp or --pp")
-    culprits = ["max_window_tokens", "max_state_slots"]
+    culprits = ["max_window_tokens", "max_state_slots", "max_loaded_loras", "max_lora_rank"]
     culprits += ["max_running_requests"] if sizes.footprint.per_state else []
     fixes += [f"lower {dashed(name)}" for name in culprits if getattr(args, name)]
     fixes += ["lower --dp"] if args.dp_size > 1 and args.device != "cuda" else []

@@ -59,8 +59,8 @@ def cut_into_batches(
                 for position in range(first, min(positions.stop, end)):
                     batch.wanted_rows.append(batch.size + position - 1 - start)
                     batch.targets.append(Target(index, position))
-            span = Span(taken, start, chunk.pages, chunk.window_pages, chunk.state_slot)
-            batch.spans.append(span)
+            places = chunk.pages, chunk.window_pages, chunk.state_slot, chunk.request.adapter_slot
+            batch.spans.append(Span(taken, start, *places))
             batch.size += len(taken)
             start += len(taken)
             if batch.size == batch_size:

@@ -114,6 +114,12 @@ class Runner(Protocol):
         `confirm` is called between reading the weights and swapping them in, and may raise too.
         """
 
+    def load_adapter(self, slot: int, path: str, confirm: Callable[[], None] | None = None) -> None:
+        """Fill a slot that no request uses, while no step is in flight. It raises likewise."""
+
+    def forget_adapter(self, slot: int) -> None:
+        """Nothing will use the slot until it is filled again."""
+
 
 class Follower(Protocol):
     """The runner of a rank that does not decide."""

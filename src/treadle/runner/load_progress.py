@@ -67,7 +67,11 @@ class _ViewingPacker:
         return self._packer.matrix(replace(stored, parts=list(map(self._view, stored.parts))))
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> Experts:
-        return self._packer.experts([Expert(*map(self._view, it)) for it in experts], activation)
+        view = self._view
+        seen = [
+            it._replace(gate=view(it.gate), up=view(it.up), down=view(it.down)) for it in experts
+        ]
+        return self._packer.experts(seen, activation)
 
 
 class _Meter:

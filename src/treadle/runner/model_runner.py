@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -14,12 +14,15 @@ from treadle.backends.execution import Backend, Draw, Pools, Rules
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.hub import cache_folder
 from treadle.checkpoint.model_files import fetch_metadata
+from treadle.checkpoint.peft import read_adapter
 from treadle.errors import ModelError, RequestError
 from treadle.grammar.masks import Grammars
 from treadle.messages import TokenizedRequest, TokenLogprob
+from treadle.models.adapters import Adapters
 from treadle.models.loader import model_builder
 from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
+from treadle.planner.adapters import adapter_room
 from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 from treadle.runner.load_progress import showing_progress
@@ -64,7 +67,10 @@ class ModelRunner:
         shard: Shard = _WHOLE_MODEL,
         collectives: "Collectives | None" = None,
         weight_cache: WeightCache | None = None,
+        adapter_room: Callable[[], Adapters | None] = lambda: None,
+        adapter_paths: Iterable[str] = (),
     ) -> None:
+        self._adapter_room, self._adapter_paths = adapter_room, dict(enumerate(adapter_paths))
         self._folder = fetch_metadata(model_path, revision)
         self._config = config = load_model_config(self._folder)
         self._context_length = context_length
@@ -137,6 +143,8 @@ class ModelRunner:
             shard=shard,
             collectives=collectives,
             weight_cache=_weight_cache(args),
+            adapter_room=partial(adapter_room, args),
+            adapter_paths=args.adapters.values(),
         )
 
     def describe(self) -> dict[str, object]:
@@ -195,6 +203,21 @@ class ModelRunner:
             raise ModelError(f"{model_path} differs from the running model in: {names}")
         self._load(config, model_path, confirm=confirm)
 
+    def load_adapter(self, slot: int, path: str, confirm: Callable[[], None] | None = None) -> None:
+        self._fill(self._adapters, slot, path)
+        if confirm:
+            confirm()
+        self._adapter_paths[slot] = path
+
+    def forget_adapter(self, slot: int) -> None:
+        self._adapter_paths.pop(slot, None)
+
+    def _fill(self, adapters: Adapters | None, slot: int, path: str) -> None:
+        assert adapters, "no room was kept for adapters"
+        modules, config = read_adapter(path), self._config
+        adapters.check(path, modules, self._shard.layers(config), config.num_layers)
+        adapters.fill(slot, modules)
+
     def _load(
         self,
         config: ModelConfig,
@@ -203,17 +226,21 @@ class ModelRunner:
         load_format: str = "auto",
         confirm: Callable[[], None] | None = None,
     ) -> None:
-        options = (self._shard, load_format, self._context_length)
+        adapters = self._adapter_room()
+        options = (self._shard, load_format, self._context_length, adapters)
         build = model_builder(config, model_path, revision, *options)
 
         def build_and_confirm(packer: Packer) -> Model:
             with showing_progress(packer, config, self._shard, load_format) as watched:
                 model = build(watched)
+            for slot, path in self._adapter_paths.items():
+                self._fill(adapters, slot, path)
             if confirm:
                 confirm()
             return model
 
         self._backend.load(build_and_confirm)
+        self._adapters = adapters
 
     def _pending_token(self, chunk: Chunk) -> list[int]:
         """If the chunk runs ahead, a stand-in for the token that the step before is choosing."""

@@ -1,6 +1,7 @@
-"""Weight updates that take effect on several ranks or replicas, or on none."""
+"""Changes of weights or adapters that take effect on several ranks or replicas, or on none."""
 
 from collections.abc import Callable
+from functools import partial
 
 from treadle.errors import EngineError, ModelError, TreadleError
 from treadle.runner.interface import Runner
@@ -10,7 +11,14 @@ Agree = Callable[[str | None], str | None]
 
 
 def update_together(runner: Runner, model_path: str, agree: Agree) -> None:
-    """Call `agree` exactly once. Raise `ModelError` if all keep their weights."""
+    change_together(partial(runner.update_weights, model_path), model_path, agree)
+
+
+def change_together(change: Callable[[Callable[[], None]], None], path: str, agree: Agree) -> None:
+    """Call `agree` exactly once. Raise `ModelError` if all stay as they were.
+
+    `change` calls its argument once it is ready, and goes on only if that does not raise.
+    """
     verdicts: list[str | None] = []
 
     def confirm() -> None:
@@ -20,12 +28,12 @@ def update_together(runner: Runner, model_path: str, agree: Agree) -> None:
             raise ModelError(verdicts[0])
 
     try:
-        runner.update_weights(model_path, confirm)
+        change(confirm)
     except EngineError:
         raise
     except Exception as error:  # no path and no file may end a server that still has its weights
         is_ours = isinstance(error, TreadleError)
-        reason = str(error) if is_ours else f"cannot load {model_path}: {error!r}"
+        reason = str(error) if is_ours else f"cannot load {path}: {error!r}"
         if not verdicts:
             agree(reason)
         elif not verdicts[0]:

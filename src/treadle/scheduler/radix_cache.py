@@ -17,7 +17,8 @@ def pages_for(tokens: int) -> int:
 
 def cache_key(request: TokenizedRequest) -> Hashable:
     """All but its tokens that two requests must have in common to share KV."""
-    return request.cache_salt
+    salt, adapter = request.cache_salt, request.lora_path
+    return (salt, adapter, request.adapter_load) if adapter else salt
 
 
 def prompt_identity(request: TokenizedRequest) -> Hashable:

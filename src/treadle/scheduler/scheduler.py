@@ -3,6 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 from treadle.args.port_args import PortArgs
@@ -20,6 +21,7 @@ from treadle.messages import (
     GetLoad,
     LiveValue,
     Pause,
+    SetAdapter,
     Submit,
     TokenizedRequest,
     ToScheduler,
@@ -28,7 +30,8 @@ from treadle.messages import (
 )
 from treadle.planner.ranks import Ranks, position_of, shard_of
 from treadle.runner.interface import ChunkResult, Follower, Runner
-from treadle.runner.updates import update_together
+from treadle.runner.updates import change_together, update_together
+from treadle.scheduler.adapters import AdapterTable
 from treadle.scheduler.batcher import Batcher, Step
 from treadle.scheduler.hybrid_cache import make_cache
 from treadle.scheduler.limits import Limits, check_queue_room
@@ -75,7 +78,9 @@ class Scheduler:
         self._open: dict[str, Sequence] = {}  # every request that has not ended, by key
         self._compiling: dict[str, Sequence] = {}  # those of them whose grammar is not ready
         self._in_flight: deque[tuple[Step, Callable[[], list[ChunkResult]]]] = deque()
-        self._updates: deque[UpdateWeights] = deque()  # each waits for the started requests
+        self._adapters = AdapterTable(server_args, self._runner)
+        # In one order on all replicas. New weights wait for the started requests.
+        self._updates: deque[UpdateWeights | SetAdapter] = deque()
         self._paused = False
         self._is_blocked = False  # the last turn could run nothing
         self._model_path = server_args.model_path
@@ -154,9 +159,7 @@ class Scheduler:
             self._end_step()
             self._tell_router()  # first, or the client's next request could overtake the news
             self._outbox.flush()
-        while self._updates and (self._paused or not self._has_started_requests()):
-            self._update_weights(self._updates[0])
-            self._updates.popleft()
+        self._apply_updates()
         self._tell_router()
         if not self._in_flight and (self._paused or not self._open):
             self._stats.went_idle()
@@ -207,6 +210,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._batcher.remove(sequence)
+        self._adapters.release(sequence.request.adapter_slot)
         if sequence.is_added:
             self._runner.remove(sequence.request)
 
@@ -234,6 +238,8 @@ class Scheduler:
                 if message.abort_all_requests:
                     self._abort(None, "aborted for a weight update")
                 self._updates.append(message)
+            case SetAdapter():
+                self._updates.append(message)
 
     def _submit(self, requests: list[TokenizedRequest]) -> None:
         if self._router:
@@ -242,6 +248,7 @@ class Scheduler:
             self._check_room(len(requests))
             for request in requests:
                 self._limits.check_prompt(len(request.input_ids))
+                self._adapters.check(request)
                 self.check_request(request)
         except RequestError as error:
             for request in requests:
@@ -269,6 +276,7 @@ class Scheduler:
             self._router.report(len(self._open), *self._queue_state())
 
     def _accept(self, request: TokenizedRequest, level: int) -> Sequence:
+        self._adapters.bind(request)
         sequence = Sequence(request, self._limits.context, self._cache.root)
         sequence.rank = self.rank_request(request)
         sequence.level = level
@@ -322,6 +330,27 @@ class Scheduler:
         batcher = self._batcher
         return bool(batcher.running or batcher.late_masks or self._queue.first_preempted())
 
+    def _apply_updates(self) -> None:
+        while self._updates:
+            if isinstance(call := self._updates[0], SetAdapter):
+                self._set_adapter(call)
+            elif self._paused or not self._has_started_requests():
+                self._update_weights(call)
+            else:
+                return
+            self._updates.popleft()
+
+    def _set_adapter(self, call: SetAdapter) -> None:
+        self._end_all_steps()
+        try:
+            change_together(
+                partial(self._adapters.change, call), call.path or call.name, self._agree
+            )
+        except ModelError as error:
+            self._reply(call, str(error))
+        else:
+            self._reply(call)
+
     def _update_weights(self, call: UpdateWeights) -> None:
         try:
             update_together(self._runner, call.model_path, self._agree)
@@ -355,6 +384,7 @@ class Scheduler:
             model_path=self._model_path,
             weight_version=self._outbox.weight_version,
         )
+        load.adapters = self._adapters.paths()
         if isinstance(call, GetLoad) and call.with_live_values:
             load.live_values = read_live_values(self.live_values)
         self._outbox.reply(

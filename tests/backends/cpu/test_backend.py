@@ -13,6 +13,7 @@ from tests.backends.cpu.test_kernel_builds import require
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Activation, Buffer, Format, Scope
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.blocks import load_grid
 from treadle.backends.cpu.kernels import KERNELS_VARIABLE, choose_kernels
 from treadle.backends.execution import Pools, Span
 from treadle.backends.formats import FORMATS
@@ -133,7 +134,10 @@ def test_shapes_are_checked():
 @pytest.mark.parametrize("name", FORMATS)
 def test_python_the_kernels_and_gguf_agree_on_a_format(name):
     stored = FORMATS[name]
-    assert stored[:2] == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    if stored.gguf_number is not None and name != "q2_0":  # which the package lacks
+        kind = gguf.GGMLQuantizationType[name.upper()]
+        assert stored[:3] == (*gguf.GGML_QUANT_SIZES[kind], kind)
+    load_grid(name)
     spec = _native.MatrixSpec(2, stored.block_values, Format.f32, [], Activation.none, False)
     matrix = _native.Matrix(_native.Cpu("portable", 1), _native.Arena(), spec)
     matrix.fill(1, bytes(stored.block_bytes), name)

@@ -49,9 +49,10 @@ def run_ops(dtype, heads, kv_heads, width, window):
     ops = FusedOps(Batch(numbers, [1, 99], 1), caches, device)
     x, norm = new(100, 1024), Norm(vector(width), 1e-6)
     ops.norm(x, x, Norm(vector(1024), 1e-6, vector(1024) if window else None))
-    attention = Attention(heads, 0.1, Rope((1.0,) * (width // 2)), norm, norm)
+    sinks = vector(heads) if width == 64 else None
+    attention = Attention(heads, 0.1, Rope((1.0,) * (width // 2)), norm, norm, sinks=sinks)
     ops.attention(new(100, (heads + 2 * kv_heads) * width), 0, attention)
-    activation = "gelu_tanh" if window else "silu"
+    activation = "gelu_tanh" if window else "silu" if sinks is None else "clamped_swiglu"
     ops.moe(
         x, new(100, 32), TorchExperts(new(32, 1536, 1024), new(32, 1024, 768), activation), 8, True
     )

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from tests.adapters import write_adapter
 from tests.backends.torch.gpus import IS_REAL, StandInGpu, new_gpu
 from tests.models.families import CONFIGS, PROMPT, write_model
 from tests.scheduler.rig import Rig, request
@@ -15,6 +16,7 @@ from treadle.backends.torch.graphs import DecodeGraphs
 from treadle.backends.torch.ops import TorchOps
 from treadle.errors import ConfigError, ModelError
 from treadle.messages import LogprobOptions
+from treadle.models.adapters import Adapters
 from treadle.models.model_config import load_model_config
 from treadle.runner.model_runner import ModelRunner
 from treadle.units import PAGE_SIZE
@@ -118,6 +120,28 @@ def test_overlap_and_graphs_change_no_reply(folder_of, load, monkeypatch, family
     assert {(1, 1), (2, 2), (3, 4)} <= sizes
     # Each step but the first was submitted before the results of the one before it were taken.
     assert events == ["submit", *["submit", "wait"] * (len(events) // 2 - 1), "wait"]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "ministral3", "lfm2"])
+def test_the_kernels_have_sinks_biases_growth_and_adapters(folder_of, load, tmp_path, family):
+    """The second request decodes in a graph, beside a first that has no adapter."""
+    folder, adapters = folder_of(family), {"adapter_room": lambda: Adapters(2, 8)}
+    if not IS_REAL:  # a GPU host need not have PEFT
+        write_adapter(folder, tmp_path, target_modules=["q_proj", "v_proj"])
+        adapters["adapter_paths"] = [str(tmp_path)]
+
+    def replies(runner):
+        requests = [
+            request(key, PROMPT[:size], 3, logprobs=LogprobOptions())
+            for key, size in (("a", 9), ("b", 66))
+        ]
+        requests[1].adapter_slot = 0
+        return serve(runner, requests)
+
+    expected = replies(load(folder, Device(), overlap=False, **adapters))
+    assert_same(
+        replies(load(folder, new_gpu(), kernels=True, max_running_requests=2, **adapters)), expected
+    )
 
 
 def test_overlap_survives_preemption_and_drafts(folder_of, load):

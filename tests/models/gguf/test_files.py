@@ -93,6 +93,8 @@ def test_other_things_than_a_gguf_file(tmp_path, path):
     for content in ("", "version https://git-lfs.github.com/spec/v1\n"):
         path.write_text(content)
         assert "is not a GGUF file" in refusal(path)
+    assert f"{path} is not a GGUF file" in refusal(tmp_path)
+    write_gguf(tmp_path / "other.gguf")
     assert f"name one, as in {path}" in refusal(tmp_path)
     with pytest.raises(ConfigError, match="--revision needs a hub id"):
         fetch_metadata(str(write_gguf(path)), "main")
@@ -129,16 +131,16 @@ def test_a_damaged_header_gives_no_other_error(path):
         ({"architecture": "bert", "vocabulary": {"model": "bert"}}, "architecture 'bert'"),
         ({"more": {"general.type": "adapter"}}, "its type is 'adapter'"),
         ({"keys": {"pooling_type": 3}}, "embedding model"),
-        ({"keys": {"expert_count": 8}}, "llama model with experts"),
+        ({"architecture": "phi3", "more": {"phi3.expert_count": 8}}, "phi3 model with experts"),
         ({"keys": {"context_length": None}}, "has no llama.context_length"),
-        ({"keys": {"feed_forward_length": [512, 256]}}, "[512, 256] for llama.feed_forward"),
+        ({"keys": {"feed_forward_length": [512]}}, "feed_forward_length has the wrong type or len"),
         ({"keys": {"rope.dimension_count": 16}}, "rope.dimension_count"),
         ({"keys": {"rope.scaling.type": "longrope"}}, "RoPE scaling 'longrope'"),
         ({"keys": {"rope.scaling.attn_factor": 1.2}}, "attn_factor"),
-        ({"keys": {"block_count": 3}}, "has no tensor blk.2.attn_q.weight"),
+        ({"keys": {"block_count": 3}}, "has no tensor blk.2.attn_norm.weight"),
         ({"tensors": {"blk.1.attn_sinks.weight": VECTOR}}, "'blk.1.attn_sinks.weight'"),
         ({"tensors": {"rope_freqs.weight": (VECTOR[0] * 0, "F32")}}, "16 positive F32"),
-        ({"tensors": {"output.weight": (np.zeros((203, 136), "u1"), "IQ4_XS")}}, "as IQ4_XS"),
+        ({"tensors": {"output.weight": (np.zeros((203, 144), "u1"), "NVFP4")}}, "as NVFP4"),
         ({"vocabulary": {"model": "rwkv"}}, "tokenizer 'rwkv'"),
         ({"vocabulary": {"model": "gpt2", "pre": "falcon"}}, "pre-tokenizer 'falcon'"),
         ({"vocabulary": {"model": "gpt2"}}, "pre-tokenizer 'default'"),
@@ -150,12 +152,6 @@ def test_what_is_not_supported_is_named(path, changes, words):
     content = changes | {name: value | changes.get(name, {}) for name, value in usual.items()}
     line = refusal(write_gguf(path, **content))
     assert line.startswith(str(path)) and words in line
-
-
-def test_the_missing_extra_is_named(path, monkeypatch):
-    write_gguf(path)
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    assert "pip install '.[gguf]'" in refusal(path)
 
 
 def test_defaults_and_both_scalings_come_from_the_file(path):

@@ -22,6 +22,7 @@ NAMES = [
     *(f"Tiny-{quant}.gguf" for quant in ("F16", "BF16", "Q4_K_M", "Q4_K_S", "IQ4_XS", "Q2_K")),
     *("Tiny-Q2_K_L.gguf", "Tiny-UD-Q2_K_XL.gguf", "Tiny-UD-Q4_K_S.gguf", "mmproj-F16.gguf"),
     *("tiny.q4_0-imat.gguf", "Tiny-Q6_K.gguf", "imatrix.gguf", "README.md"),
+    *("mtp-Q4_K_M.gguf", "MTP/Tiny-F16.gguf"),
     *(f"{stem}-0000{n}-of-00002.gguf" for stem in ("Tiny-Q6_K", "Q8_0/Tiny-Q8_0") for n in (1, 2)),
     "Tiny-Q5_0-00001-of-00002.gguf",
 ]
@@ -38,6 +39,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("quant", "files"),
     [
+        ("", ["Tiny-Q4_K_M.gguf"]),
         ("F16", ["Tiny-F16.gguf"]),
         ("q4_k_m", ["Tiny-Q4_K_M.gguf"]),
         ("Q2_K", ["Tiny-Q2_K.gguf"]),
@@ -105,11 +107,21 @@ def test_a_file_that_the_client_downloaded_is_used_and_followed(hub):
         assert list(map(str, fetch_weights(MODEL))) == [file] and hub.requests == 0
 
 
+def test_a_repository_alone_means_its_usual_quant_even_offline(hub):
+    write_gguf(hub.folder / "Tiny-Q4_K_M.gguf")
+    for name in ("mmproj-Q4_K_M.gguf", "mtp-Q4_K_M.gguf", "config.json"):
+        (hub.folder / name).write_text("must not be read")
+    [file] = fetch_weights(REPO)
+    assert hub.downloads == [file.name] == ["Tiny-Q4_K_M.gguf"]
+    hub.requests = 0
+    assert fetch_weights(REPO) == [file] and config_of(REPO).num_layers == 2 and hub.requests == 0
+
+
 def test_each_problem_is_named_before_any_download(hub):
     write_gguf(hub.folder / "Tiny-Q5_0.gguf", "mamba")
     assert "architecture 'mamba'" in refusal(f"{REPO}:Q5_0")
     assert "it has Tiny-Q4_0.gguf, Tiny-Q5_0.gguf, Tiny-Q8_0.gguf" in refusal(f"{REPO}:Q9")
-    assert f"name one, as in {REPO}:Tiny-Q4_0.gguf" in refusal(REPO)
+    assert f"{REPO}:Tiny-Q4_0.gguf is not a GGUF file" in refusal(REPO)
     assert "REPO:QUANT" in refusal(f"{REPO}/Tiny-Q8_0.gguf")
     for name in ("config.json", "tokenizer.json"):
         (hub.folder / name).write_text("{}")
@@ -143,7 +155,8 @@ def test_of_a_safetensors_model_only_the_needed_files_are_fetched(hub):
 
 
 def test_a_later_process_needs_neither_the_hub_nor_its_client(hub):
-    for name in ("config.json", "tokenizer.json"):  # the other small files are known to be absent
+    # The other small files are known to be absent.
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
         (hub.folder / name).write_text("{}")
     folders, hub.requests = [fetch_metadata(MODEL), fetch_metadata(REPO, "v1")], 0
     program = (

@@ -138,7 +138,7 @@ def test_logprobs_match_transformers_on_both_back_ends_and_on_ranks(tmp_path, na
     expected = write_case(path, name)
     assert expected.std() > 0.5
     for backend in TOLERANCES:
-        rerouted = int(name == "qwen3moe" and backend == "cpu")
+        rerouted = 2 * (name == "qwen3moe" and backend == "cpu")
         alone = score(load(path, backend=backend), PROMPT, ALL_IDS)
         check_close(alone, expected, backend, rerouted)
         # Three ranks cut blocks of 256 columns; two cut some and keep others.
@@ -195,6 +195,6 @@ def test_a_tensor_that_does_not_fit_the_keys_is_named(tmp_path):
     keys = SHAPE | {"feed_forward_length": 256}
     path = write_gguf(tmp_path / "model.gguf", keys=keys, tensors=random_tensors())
     with pytest.raises(
-        ModelError, match=r"shape \(512, 256\) for .*gate_proj.* imply \(256, 256\)"
+        ModelError, match=r"shape \(512, 256\) for blk.0.ffn_gate.* imply \(256, 256\)"
     ):
         load(path)

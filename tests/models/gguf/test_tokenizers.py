@@ -11,6 +11,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
+from tests.llama_cpp_files import llama_cpp_files
 from tests.models.gguf.writer import (
     LETTERS,
     byte_level_vocabulary,
@@ -37,6 +38,10 @@ _START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 PATTERNS = {
     "llama-bpe": _START + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,
     "qwen2": _START + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,
+    "gpt-4o": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,
     "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,
@@ -95,7 +100,7 @@ def test_pre_tokenizers(tmp_path, pre):
     vocabulary = byte_level_vocabulary(json.loads(original.to_str()), pre) | {"bos_token_id": bos}
     found = from_file(tmp_path, vocabulary)
     assert_same(found, original)
-    assert found.encode("") == ([] if pre == "qwen2" else [bos])
+    assert found.encode("") == ([] if pre in ("qwen2", "gpt-4o") else [bos])
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3moe"])
@@ -171,3 +176,52 @@ def test_special_tokens_endings_and_templates(tmp_path):
     rendered = {name: t.render([]) for name, t in load_templates(found, None).items()}
     assert rendered == {"default": "<s>é<|eot_id|>", "tool_use": "tools"}
     assert load_templates(from_file(tmp_path, LETTERS), None) == {}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("deepseek-coder", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3"),
+        *("qwen2", "qwen35", "refact", "starcoder"),
+    ],
+)
+def test_the_vocabulary_cases_of_llama_cpp(name):
+    path = llama_cpp_files() / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(fetch_metadata(str(path)))
+    texts = (
+        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) == len(lines) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = list(map(int, line.split()))
+        # There a space always goes first. As in transformers, one that is there already will do.
+        given = " " + text if name in ("llama-spm", "phi-3") and text.startswith(" ") else text
+        assert tokenizer.encode(given, add_special_tokens=False) == ids, text
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "endings"),
+    [
+        ("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}),
+        ("phi-3", {"<|endoftext|>", "<|end|>", "</s>"}),
+    ],
+)
+def test_the_endings_of_real_vocabularies(name, endings):
+    path = llama_cpp_files() / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(fetch_metadata(str(path)))
+    ids = derived(path, "generation_config.json")["eos_token_id"]
+    assert set(map(tokenizer.backend.id_to_token, ids)) == endings
+    if name == "phi-3":
+        assert tokenizer.encode("<|user|>\nHi<|end|>\n") == [1, 32010, 6324, 32007]
+
+
+def test_the_end_of_one_harmony_message_does_not_end_the_reply(tmp_path):
+    markers = ["<|end|>", "<|return|>", "<|call|>"]
+    vocabulary = {
+        "tokens": LETTERS["tokens"] + markers,
+        "token_type": LETTERS["token_type"] + [3] * 3,
+    }
+    from_file(tmp_path, LETTERS | vocabulary)
+    assert config_of(tmp_path / "model.gguf").eos_token_ids == (2, 204, 205)

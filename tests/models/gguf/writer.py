@@ -7,9 +7,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
+from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import ModelError
 from treadle.models.model_config import fetch_supported_config
+from treadle.planner.footprint import fullest
 
 VOCABULARY = 203
 SHAPE = {
@@ -39,8 +41,13 @@ _FIELDS = {
     "Q4_K": (0, 2, 7.5),
     "Q5_K": (0, 2, 15.5),
     "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S"), (0,)),
+    "IQ1_S": (0,),
+    "IQ1_M": (0,),
 }
-BLOCK_TYPES = list(_FIELDS)
+BLOCK_TYPES = [*_FIELDS, "MXFP4"]
 
 
 def random_matrix(random, kind, *shape):
@@ -52,8 +59,14 @@ def random_matrix(random, kind, *shape):
     blocks = random.integers(0, 256, (np.prod(shape) // values, size), np.uint8)
     scales = random.uniform(0.5, 1.5, len(blocks)) * random.choice([-1, 1], len(blocks))
     scale_at, *offset = _FIELDS[kind]
+    if kind == "TQ2_0":  # it has only three of the four codes
+        blocks &= ~((blocks & 0xAA) >> 1)
     for _ in range(2):  # the first round shows how large the values come out
-        blocks.view(np.float16)[:, scale_at // 2] = scales
+        if kind == "IQ1_M":  # its scale is the top nibbles of its last four words
+            nibbles = np.float16(scales).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+        else:
+            blocks.view(np.float16)[:, scale_at // 2] = scales
         if offset:
             blocks.view(np.float16)[:, offset[0] // 2] = scales * offset[1]
         scales = scales * spread / gguf.dequantize(blocks, Type[kind]).std()
@@ -159,7 +172,7 @@ def derived(path, name):
 
 def refusal(model, revision=None):
     try:
-        fetch_supported_config(str(model), revision)
+        fullest(ServerArgs("m"), fetch_supported_config(str(model), revision))
     except ModelError as error:
         assert str(error).isprintable()
         return str(error)

@@ -9,6 +9,8 @@ from treadle.backends.cpu.weight_key import weight_key
 from treadle.backends.interface import StoredMatrix
 from treadle.system import is_faster_copied
 
+_UNPACKED = ("bias", "input_order", "adapters")
+
 
 class CachedPacker(CpuPacker):
     """Its matrices stay empty, and take no memory, until `finish` knows them all."""
@@ -24,7 +26,7 @@ class CachedPacker(CpuPacker):
     def finish(self) -> None:
         sizes = [len(matrix.packed()) for matrix, _ in self._pending]
         recipes = [
-            [item for item in vars(stored).items() if item[0] != "bias"]
+            [item for item in vars(stored).items() if item[0] not in _UNPACKED]
             for _, stored in self._pending
         ]
         key = weight_key(self._cpu, [self._cpu.kernels, self._settings, recipes])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Scope
 from treadle.backends.cpu.caches import Caches
-from treadle.backends.cpu.packer import CpuExperts, Segments
+from treadle.backends.cpu.packer import CpuExperts, CpuMatrix
 from treadle.backends.interface import Attention, DeltaNet, Floats, Norm, Rope
 
 if TYPE_CHECKING:
@@ -50,14 +50,14 @@ class Recorder:
         self._free_buffers: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
         self._angles: dict[Rope, Slot] = {}
 
-    def embed(self, segments: Segments, scale: float = 1.0, first_id: int = 0) -> Slot:
-        (table,) = segments
+    def embed(self, matrix: CpuMatrix, scale: float = 1.0, first_id: int = 0) -> Slot:
+        (table,) = matrix.segments
         output = self._new_slot(table.columns)
         self.program.embed(table, scale, first_id, output.buffer)
         return output
 
-    def embed_positions(self, segments: Segments) -> Slot:
-        (table,) = segments
+    def embed_positions(self, matrix: CpuMatrix) -> Slot:
+        (table,) = matrix.segments
         output = self._new_slot(table.columns)
         self.program.embed_positions(table, output.buffer)
         return output
@@ -68,12 +68,13 @@ class Recorder:
         self.program.norm(x.scope, total.buffer, _native_norm(norm), normed.buffer)
         return normed, total
 
-    def linear(self, x: Slot, segments: Segments) -> Slot:
-        output, first = self._new_slot(sum(matrix.outputs for matrix in segments), x.scope), 0
-        for matrix in segments:
-            self.program.linear(x.scope, x.buffer, matrix, output.buffer, first)
-            first += matrix.outputs
-        return output
+    def linear(self, x: Slot, matrix: CpuMatrix) -> Slot:
+        if matrix.input_order is not None:
+            given, x = x, self._new_slot(x.width, x.scope)
+            self.program.permute(x.scope, given.buffer, matrix.input_order, x.buffer)
+        if matrix.is_gated_apart:
+            return self.multiply(*(self._products(x, [segment]) for segment in matrix.segments))
+        return self._products(x, matrix.segments)
 
     def attention(self, x: Slot, layer: int, attention: Attention) -> Slot:
         cache = self._caches.layers[layer]
@@ -87,10 +88,18 @@ class Recorder:
             _native_norm(attention.key_norm) if attention.key_norm else None,
             _native_norm(attention.value_norm) if attention.value_norm else None,
             attention.gated,
+            attention.sinks or (),
+            attention.growth,
+            attention.growth_period,
         )
         angles = self._angles_of(attention.rope).buffer if attention.rope else None
         output = self._new_slot(attention.query_heads * cache.head_dim)
         self.program.attention(x.buffer, angles, spec, output.buffer)
+        return output
+
+    def convolve(self, x: Slot, layer: int, taps: Floats) -> Slot:
+        output = self._new_slot(x.width)
+        self.program.convolve(x.buffer, *self._caches.state(layer), taps, output.buffer)
         return output
 
     def delta_net(self, x: Slot, layer: int, delta_net: DeltaNet) -> Slot:
@@ -181,6 +190,13 @@ class Recorder:
         collectives, values = self._collectives, x.as_tensor()
         assert collectives, "a single rank has no stages"
         self.program.call(x.scope, lambda rows: collectives.send(values[:rows].contiguous()))
+
+    def _products(self, x: Slot, segments: list[_native.Matrix]) -> Slot:
+        output, first = self._new_slot(sum(matrix.outputs for matrix in segments), x.scope), 0
+        for matrix in segments:
+            self.program.linear(x.scope, x.buffer, matrix, output.buffer, first)
+            first += matrix.outputs
+        return output
 
     def _angles_of(self, rope: Rope) -> Slot:
         if rope not in self._angles:

@@ -24,7 +24,7 @@ class Batch:
 
     def __init__(self, numbers: Tensor, lengths: Sequence[int], wanted: int) -> None:
         rows, spans = sum(lengths), len(lengths)
-        sizes = [rows] * 3 + [spans] * 6 + [wanted]
+        sizes = [rows] * 3 + [spans] * 7 + [wanted]
         edges = _edges(sizes)
         (
             self.token_ids,
@@ -34,6 +34,7 @@ class Batch:
             self.lengths,
             self.starts,
             self.state_slots,
+            self.adapters,
             self._page_offsets,
             self._window_page_offsets,
             self.wanted_rows,
@@ -76,6 +77,7 @@ def lay_out(spans: Sequence[Span], wanted_rows: Sequence[int]) -> NDArray[np.int
         lengths,
         starts,
         [span.state_slot for span in spans],
+        [span.adapter for span in spans],
         offsets[: len(spans)],
         offsets[len(spans) : -1],
         wanted_rows,
@@ -90,7 +92,7 @@ def lay_out(spans: Sequence[Span], wanted_rows: Sequence[int]) -> NDArray[np.int
 
 def decode_layout_size(spans: int, context_length: int) -> int:
     """The most that `lay_out` can give for this many spans of one token."""
-    return _edges([spans] * 10 + [2 * spans * -(-context_length // PAGE_SIZE)])[-1]
+    return _edges([spans] * 11 + [2 * spans * -(-context_length // PAGE_SIZE)])[-1]
 
 
 def with_pending_tokens(token_ids: Tensor, chosen_before: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ class FusedOps(TorchOps):
     ) -> Tensor:
         return rotate_and_store(x, self._batch, kv, attention, angles)
 
-    def attend(self, queries: Tensor, kv: KvCache, scale: float) -> Tensor:
-        return attend(queries, self._batch, kv, scale, self._device)
+    def attend(self, queries: Tensor, kv: KvCache, scale: float, sinks: Tensor | None) -> Tensor:
+        return attend(queries, self._batch, kv, scale, self._device, sinks)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: StateCache

@@ -12,7 +12,7 @@ from treadle.backends.interface import Activation, Attention, DeltaNet, Norm, Ro
 from treadle.backends.torch.batch import Batch
 from treadle.backends.torch.caches import Caches, KvCache, StateCache
 from treadle.backends.torch.device import Device
-from treadle.backends.torch.packer import TorchExperts, TorchMatrix
+from treadle.backends.torch.packer import TorchAdapters, TorchExperts, TorchMatrix
 from treadle.units import PAGE_SIZE
 
 Angles = tuple[Tensor, Tensor]  # the scaled cosines and sines: [rows, pairs]
@@ -40,6 +40,7 @@ class TorchOps:
         self._device = device
         self._collectives = collectives
         self._angles: dict[Rope, Angles] = {}
+        self._has_taken_rows = False
 
     def embed(self, table: TorchMatrix, scale: float = 1.0, first_id: int = 0) -> Tensor:
         ids = self._batch.token_ids - first_id
@@ -55,10 +56,14 @@ class TorchOps:
         return _normalized(total.float(), norm).to(x.dtype), total
 
     def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        x = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.input_order is not None:
+            x = x[:, matrix.input_order]
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        for held in filter(None, matrix.adapters):
+            y[:, held.outputs] += self._low_rank(x, held)
         if matrix.gated:
-            return self.gate(x, matrix.activation)
-        return _ACTIVATIONS[matrix.activation](x)
+            return self.gate(y, matrix.activation)
+        return _ACTIVATIONS[matrix.activation](y)
 
     def attention(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
         kv, rope = self._caches.kv[layer], attention.rope
@@ -66,8 +71,14 @@ class TorchOps:
             turns = self._batch.positions[:, None] * _frequencies(rope, self._device.name)
             self._angles[rope] = turns.cos() * rope.scale, turns.sin() * rope.scale
         queries = self.rotate_and_store(x, kv, attention, self._angles[rope] if rope else None)
-        mixed = self.attend(queries, kv, attention.scale).flatten(1)
+        if attention.growth:
+            periods = self._batch.positions // attention.growth_period
+            queries *= 1 + attention.growth * periods.float().log1p()[:, None, None]
+        mixed = self.attend(queries, kv, attention.scale, attention.sinks).flatten(1)
         return mixed * x[:, -mixed.shape[1] :].sigmoid() if attention.gated else mixed
+
+    def convolve(self, x: Tensor, layer: int, taps: Tensor) -> Tensor:
+        return self._convolve(x.float(), self._caches.states[layer].tails, taps).to(x.dtype)
 
     def delta_net(self, x: Tensor, layer: int, delta_net: DeltaNet) -> Tensor:
         state = self._caches.states[layer]
@@ -112,6 +123,7 @@ class TorchOps:
         return x.div_(cap).tanh_().mul_(cap)
 
     def take_rows(self, x: Tensor) -> Tensor:
+        self._has_taken_rows = True
         return x[self._batch.wanted_rows]
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -133,6 +145,9 @@ class TorchOps:
     def gate(self, x: Tensor, activation: Activation | None) -> Tensor:
         """`activation(gate) * up` of `x = [gate | up]`."""
         gate, up = x.chunk(2, 1)
+        if activation == "clamped_swiglu":
+            gate = gate.clamp(max=7)
+            return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
         return _ACTIVATIONS[activation](gate) * up
 
     def rotate_and_store(
@@ -149,7 +164,7 @@ class TorchOps:
             kv.keys[slots], kv.values[slots] = keys.to(x.dtype), values.to(x.dtype)
         return _rotated(_normalized(queries, attention.query_norm), angles).to(x.dtype)
 
-    def attend(self, queries: Tensor, kv: KvCache, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, kv: KvCache, scale: float, sinks: Tensor | None) -> Tensor:
         mixed, offsets = torch.empty_like(queries), self._batch.page_offsets(kv.window)
         for offset, (rows, start, end) in zip(offsets, self._spans(), strict=True):
             window = kv.window or end
@@ -159,6 +174,11 @@ class TorchOps:
                 x.transpose(0, 1)[None] for x in (queries[rows], kv.keys[slots], kv.values[slots])
             )
             visible = (distances >= 0) & (distances < window)
+            if sinks is not None:  # one more key and value of zeros, whose score is in the mask
+                k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+                masks = torch.where(visible, 0, -torch.inf).expand(len(sinks), -1, -1)
+                scores = sinks[:, None, None].expand(-1, len(visible), 1)
+                visible = torch.cat([masks, scores], 2).to(q.dtype)
             mixed[rows] = functional.scaled_dot_product_attention(
                 q, k, v, visible, scale=scale, enable_gqa=True
             )[0].transpose(0, 1)
@@ -184,9 +204,21 @@ class TorchOps:
         outputs = x.new_empty(*chosen.shape, x.shape[1])
         for expert in set(chosen.flatten().tolist()):
             rows, choices = torch.where(chosen == expert)
-            inner = self.gate(x[rows] @ experts.gate_up[expert].T, experts.activation)
-            outputs[rows, choices] = inner @ experts.down[expert].T
+            biases = experts.gate_up_bias, experts.down_bias
+            up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
+            inner = functional.linear(x[rows], experts.gate_up[expert], up_bias)
+            inner = self.gate(inner, experts.activation)
+            outputs[rows, choices] = functional.linear(inner, experts.down[expert], down_bias)
         return outputs
+
+    def _low_rank(self, x: Tensor, held: TorchAdapters) -> Tensor:
+        """Each row passes all slots and keeps its own, so a graph holds any mix of adapters."""
+        batch = self._batch
+        spans = batch.row_spans[batch.wanted_rows] if self._has_taken_rows else batch.row_spans
+        is_other = batch.adapters[spans, None] != torch.arange(len(held.down), device=x.device)
+        hidden = functional.linear(x, held.down.flatten(0, 1)).unflatten(1, held.down.shape[:2])
+        hidden.masked_fill_(is_other[:, :, None], 0)
+        return functional.linear(hidden.flatten(1), held.up.flatten(1))
 
     def _spans(self) -> Iterator[tuple[slice, int, int]]:
         """Each span's rows, its first position and the one after its last."""

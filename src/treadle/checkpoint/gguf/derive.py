@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.checkpoint.gguf.header import STORED_HEADER, Header, Part, VocabularyError
+from treadle.checkpoint.gguf.header import STORED_HEADER, Header, VocabularyError
 from treadle.checkpoint.gguf.parser import read_header
 from treadle.checkpoint.gguf.tokenizer import TokenizerFiles
+from treadle.checkpoint.parts import Part
 from treadle.errors import ModelError
 
 _SAMPLING = {
@@ -29,10 +30,7 @@ def derive(parts: Sequence[Part]) -> dict[str, dict[str, Any]]:
 
 
 def _text_files(header: Header) -> dict[str, dict[str, Any]]:
-    files, table = TokenizerFiles(header), header.tensors.get("token_embd.weight")
-    tokenizer = files.tokenizer()
-    if table and max(tokenizer["model"]["vocab"].values(), default=-1) not in range(table.shape[0]):
-        raise header.error(f"is damaged: its tokens do not fit {table.shape[0]} embeddings")
+    files = TokenizerFiles(header)
     sampling: dict[str, Any] = {
         name: header.get(f"general.sampling.{key}", kind)
         for key, (name, kind) in _SAMPLING.items()
@@ -42,6 +40,6 @@ def _text_files(header: Header) -> dict[str, dict[str, Any]]:
         sampling["suppress_tokens"] = suppressed
     return {
         "generation_config.json": sampling | {"eos_token_id": files.eos_token_ids()},
-        "tokenizer.json": tokenizer,
+        "tokenizer.json": files.tokenizer(),
         "tokenizer_config.json": files.config(),
     }

@@ -5,15 +5,15 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from treadle.checkpoint import hub
-from treadle.checkpoint.gguf.header import STORED_HEADER, Part
+from treadle.checkpoint.gguf.header import STORED_HEADER
 from treadle.checkpoint.gguf.names import choose, matching, part_names
-from treadle.errors import ModelError, install_hint
+from treadle.checkpoint.parts import Part
+from treadle.errors import ModelError
 
 SOURCE = "source.json"
 _FILES = (STORED_HEADER, "generation_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -25,18 +25,24 @@ def local_folder(path: Path) -> Path:
     stats = [part.stat() for part in paths]
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
     source = {"files": [str(part) for part in paths]}
-    return _filled(_folder_for(source, stamps), source, map(_local, paths))
+    return _filled(_folder_for(source, stamps), source, map(Part.local, paths))
+
+
+def derived_folder(repo: str, quant: str, revision: str | None) -> Path | None:
+    """If an earlier start has made it."""
+    folder = _folder_for(repo, quant.lower(), hub.snapshot_folder(repo, revision).name)
+    return folder if _is_whole(folder) else None
 
 
 def hub_folder(repo: str, quant: str, revision: str | None) -> Path:
     """Of files that are not here yet, only the headers are fetched."""
-    snapshot = hub.snapshot_folder(repo, revision)
-    folder = _folder_for(repo, quant.lower(), snapshot.name)
-    if _is_whole(folder):
+    if folder := derived_folder(repo, quant, revision):
         return folder
+    snapshot = hub.snapshot_folder(repo, revision)
     if names := _downloaded(snapshot, quant):
+        folder = _folder_for(repo, quant.lower(), snapshot.name)
         source = {"repo": repo, "commit": snapshot.name, "files": names}
-        return _filled(folder, source, (_local(snapshot / name) for name in names))
+        return _filled(folder, source, (Part.local(snapshot / name) for name in names))
     commit, sizes = hub.list_files(repo, revision)
     names, read = choose(repo, quant, sizes), partial(hub.read_range, repo, commit)
     parts = [Part(f"{repo}:{name}", sizes[name], partial(read, name)) for name in names]
@@ -64,18 +70,7 @@ def _downloaded(snapshot: Path, quant: str) -> list[str]:
     return parts if set(parts) <= set(names) else []
 
 
-def _local(path: Path) -> Part:
-    def read(start: int, size: int) -> bytes:
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(size)
-
-    return Part(str(path), path.stat().st_size, read)
-
-
 def _folder_for(*key: object) -> Path:
-    if not find_spec("gguf"):
-        raise ModelError(f"GGUF files need the gguf extra: {install_hint('gguf')}")
     # Another version of this code may derive other files.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join([json.dumps(key).encode(), *code])).hexdigest()
@@ -85,7 +80,7 @@ def _folder_for(*key: object) -> Path:
 def _filled(folder: Path, source: Mapping[str, Any], parts: Iterable[Part]) -> Path:
     if _is_whole(folder):
         return folder
-    from treadle.checkpoint.gguf.derive import derive  # with the gguf package and numpy
+    from treadle.checkpoint.gguf.derive import derive  # a later start does not need it
 
     files = derive(list(parts))
     try:

@@ -1,8 +1,8 @@
 """What a GGUF file says of itself. Every model's start imports this, so it imports little."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -15,20 +15,22 @@ T = TypeVar("T")
 STORED_HEADER = "gguf_header.json"
 
 
-class Part(NamedTuple):
-    """One file of a model, on disk or on the hub."""
-
-    name: str
-    size: int
-    read: Callable[[int, int], bytes]  # takes a start and a size
-
-
 class TensorInfo(NamedTuple):
     part: int
     offset: int  # from the start of that file
     dtype: str
     shape: tuple[int, ...]  # rows first, unlike in the file
     size: int
+
+    def split(self, *counts: int) -> list["TensorInfo"]:
+        """Into runs of so many rows."""
+        each, firsts = self.size // self.shape[0], accumulate(counts, initial=0)
+        return [
+            TensorInfo(
+                self.part, self.offset + at * each, self.dtype, (n, *self.shape[1:]), n * each
+            )
+            for at, n in zip(firsts, counts, strict=False)
+        ]
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,28 @@ class Header:
         return ModelError(f"{self.files[0]} {problem}")
 
     def size(self, key: str, default: int | None = None) -> int:
-        """One of the architecture's own keys."""
-        if (value := self.get(f"{self.architecture}.{key}", int, default)) < 1:
+        if (value := self.own(key, int, default)) < 1:
             raise self.error(f"is damaged: {self.architecture}.{key} is {value}")
         return value
+
+    def own(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """One of the architecture's own keys."""
+        return self.get(f"{self.architecture}.{key}", kind, default)
+
+    def has_list(self, key: str) -> bool:
+        return isinstance(self.values.get(f"{self.architecture}.{key}"), list)
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """One of those that may have a value for each layer, or one for all."""
+        count = self.size("block_count")
+        if count > len(self.tensors):
+            raise self.error(f"is damaged: it has {len(self.tensors)} tensors for {count} layers")
+        if not self.has_list(key):
+            return [self.own(key, int, default)] * count
+        values = self.own(key, list)
+        if len(values) != count or not isinstance(values[0], int):
+            raise self.error(f"is damaged: {self.architecture}.{key} has the wrong type or length")
+        return list(map(int, values))
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values.get(key, default)

@@ -5,6 +5,21 @@ from collections.abc import Iterable
 
 from treadle.errors import ModelError
 
+DEFAULT = ""  # in place of a quant's name
+# Ollama's and llama.cpp's usual choice, then those nearest to it.
+_PREFERRED = (
+    "Q4_K_M",
+    "Q4_K_XL",
+    "Q4_K_S",
+    "MXFP4",
+    "IQ4_XS",
+    "IQ4_NL",
+    "Q4_0",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+)
+_COMPANION = re.compile(r"mmproj|(^|/)mtp[-_./]", re.IGNORECASE)
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
@@ -16,9 +31,9 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each model. Vision towers and importance matrices are none."""
+    """The first file of each model. Vision towers, MTP heads and importance matrices are none."""
     files = (name for name in names if name.lower().endswith(".gguf"))
-    firsts = {part_names(name)[0] for name in files if "mmproj" not in name.lower()}
+    firsts = {part_names(name)[0] for name in files if not _COMPANION.search(name)}
     by_stem = {_stem(name): name for name in sorted(firsts, key=len, reverse=True)}
     # A model that is there both whole and split is now known by its whole file.
     return sorted(name for name in by_stem.values() if not _is_importance_matrix(name))
@@ -27,6 +42,9 @@ def models_among(names: Iterable[str]) -> list[str]:
 def matching(quant: str, names: Iterable[str]) -> list[str]:
     """The models that `quant` can mean: a file's name, or a word in it, best the last."""
     models, word = models_among(names), rf"(^|[-._/]){re.escape(quant)}"
+    if quant == DEFAULT:
+        best = next(filter(None, (matching(each, models) for each in _PREFERRED)), models)
+        return sorted(best, key=len)[:1]
     for pattern in (rf"^{re.escape(quant)}(\.gguf)?$", rf"{word}(\.gguf)?$", rf"{word}[-./]"):
         search = re.compile(pattern, re.IGNORECASE).search
         if found := [name for name in models if search(name) or search(_stem(name))]:

@@ -9,10 +9,9 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from gguf.constants import GGMLQuantizationType
-
-from treadle.backends.formats import FORMATS
-from treadle.checkpoint.gguf.header import Header, Part, TensorInfo
+from treadle.backends.formats import FORMATS, GGUF_TYPES
+from treadle.checkpoint.gguf.header import Header, TensorInfo
+from treadle.checkpoint.parts import Part
 from treadle.errors import ModelError
 
 _NUMBER_CODES = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -100,11 +99,12 @@ def _read_part(part: Part, index: int) -> Header:
     alignment = max(header.get("general.alignment", int, 32), 1)
     data_start = -(-cursor.position // alignment) * alignment
     for name, shape, type_number, offset in listed:
-        kind = _tensor_type(header, name, type_number)
-        dtype = kind.name.lower()
+        dtype = _tensor_type(header, name, type_number)
         block_values, block_bytes = FORMATS[dtype][:2]
         if not shape or 0 in shape or shape[-1] % block_values:
-            raise header.error(f"is damaged: {name!r} cannot be {kind.name} of the shape {shape}")
+            raise header.error(
+                f"is damaged: {name!r} cannot be {dtype.upper()} of the shape {shape}"
+            )
         size = math.prod(shape) // block_values * block_bytes
         header.tensors[name] = TensorInfo(index, data_start + offset, dtype, shape, size)
     needed = max((info.offset + info.size for info in header.tensors.values()), default=0)
@@ -121,11 +121,13 @@ def _read_tensor(cursor: _Cursor) -> tuple[str, tuple[int, ...], int, int]:
     return name, shape, cursor.unsigned(4), cursor.unsigned(8)
 
 
-def _tensor_type(header: Header, name: str, number: int) -> GGMLQuantizationType:
-    kind = next((kind for kind in GGMLQuantizationType if kind == number), None)
-    if kind is None or kind.name.lower() not in FORMATS:
-        raise header.error(
-            f"holds {name!r} as {kind.name if kind else f'type {number}'}, which is not supported; "
-            f"choose a file with only {', '.join(FORMATS).upper()}"
-        )
-    return kind
+def _tensor_type(header: Header, name: str, number: int) -> str:
+    if number in GGUF_TYPES:
+        return GGUF_TYPES[number]
+    from gguf.constants import GGMLQuantizationType
+
+    kind = next((kind.name for kind in GGMLQuantizationType if kind == number), f"type {number}")
+    raise header.error(
+        f"holds {name!r} as {kind}, which is not supported; "
+        f"choose a file with only {', '.join(GGUF_TYPES.values()).upper()}"
+    )

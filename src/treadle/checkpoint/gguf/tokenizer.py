@@ -6,7 +6,7 @@ from typing import Any
 from gguf.constants import TokenType
 
 from treadle.checkpoint.gguf.header import Header
-from treadle.checkpoint.gguf.pre_tokenizers import BYTE_LEVEL, PRE_TOKENIZERS
+from treadle.checkpoint.gguf.pre_tokenizers import BYTE_LEVEL, pre_tokenizer_of
 
 Json = dict[str, Any]
 _KEY = "tokenizer.ggml."
@@ -17,7 +17,17 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
+# Beside the second, the first has another job: it is an HTML tag, or ends one message of several.
+_FALSE_ENDINGS = {"</s>": "<eos>", "<|end|>": "<|return|>"}
+# Where the vocabulary has this, its special tokens but these take the white space after them.
+_STRIPS_SPACE, _KEEP_SPACE = "<|placeholder1|>", ("<unk>", "<s>", "<|endoftext|>")
+_SPACE_DECODERS = [
+    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+]
 
 
 @dataclass(frozen=True)
@@ -31,13 +41,21 @@ class TokenizerFiles:
     def __init__(self, header: Header) -> None:
         self._header = header
         self._kind = header.get(_KEY + "model", str)
-        if self._kind not in ("gpt2", "llama"):
+        if header.values.get(_KEY + "pre") == "gemma4":  # Ollama's files call it SentencePiece
+            self._kind = "gemma4"
+        if self._kind not in ("gpt2", "llama", "gemma4"):
             raise header.error(
                 f"has the tokenizer {self._kind!r}, which is not supported; "
-                "only gpt2 (byte-level BPE) and llama (SentencePiece) are"
+                "only gpt2 (byte-level BPE), llama (SentencePiece) and gemma4 are"
             )
         self._tokens = header.list_of(_KEY + "tokens", str)
+        self._listed = len(self._tokens)
         self._types = self._per_token("token_type", int(TokenType.NORMAL))
+        if table := header.tensors.get("token_embd.weight"):
+            # Ollama's files keep the markers of images, which have no embedding.
+            if TokenType.NORMAL in self._types[(rows := table.shape[0]) :]:
+                raise header.error(f"is damaged: its tokens do not fit {rows} embeddings")
+            self._tokens, self._types = self._tokens[:rows], self._types[:rows]
         # Unused tokens at the end pad the list to the matrix's size. They stand for no text.
         used = (at + 1 for at, kind in enumerate(self._types) if kind != TokenType.UNUSED)
         self._ids: dict[str, int] = {}
@@ -45,7 +63,8 @@ class TokenizerFiles:
             self._ids.setdefault(token, token_id)
 
     def tokenizer(self) -> Json:
-        style = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+        styles = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._raw_text}
+        style = styles[self._kind]()
         return {
             "version": "1.0",
             "added_tokens": self._added_tokens(),
@@ -74,14 +93,16 @@ class TokenizerFiles:
 
     def eos_token_ids(self) -> list[int]:
         named = [token_id for role in ("eos", "eot", "eom") for token_id in self._named_id(role)]
-        endings = [self._ids[token] for token in _ENDINGS if token in self._ids]
-        added = (TokenType.CONTROL, TokenType.USER_DEFINED)
+        listed = self._header.get(_KEY + "eos_token_ids", list, [])
+        named += [at for at in listed if type(at) is int and 0 <= at < len(self._tokens)]
+        ids, added = self._ids, (TokenType.CONTROL, TokenType.USER_DEFINED)
+        endings = [ids[it] for it in _ENDINGS if it in ids and _FALSE_ENDINGS.get(it) not in ids]
         return list(dict.fromkeys(named + [at for at in endings if self._types[at] in added]))
 
     def _per_token(self, key: str, default: Any) -> list[Any]:
         if _KEY + key not in self._header.values:
             return [default] * len(self._tokens)
-        return self._header.list_of(_KEY + key, type(default), len(self._tokens))
+        return self._header.list_of(_KEY + key, type(default), self._listed)
 
     def _named_id(self, role: str) -> list[int]:
         """The id of the token with this role, or none."""
@@ -91,9 +112,11 @@ class TokenizerFiles:
 
     def _added_tokens(self) -> list[Json]:
         markers = {*self._named_id("bos"), *self.eos_token_ids()}
-        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        strips = _STRIPS_SPACE in self._ids
         return [
             {"id": at, "content": token, "special": special, **plain}
+            | {"rstrip": strips and token not in _KEEP_SPACE}
             for token, at in self._ids.items()
             if (special := self._types[at] in _SPECIAL or at in markers)
             or self._types[at] == TokenType.USER_DEFINED
@@ -121,49 +144,56 @@ class TokenizerFiles:
         }
 
     def _byte_level(self) -> _Style:
-        # Early files name none, and Qwen has only ever had one.
-        is_qwen = self._header.architecture.startswith("qwen")
-        name = self._header.get(_KEY + "pre", str, "qwen2" if is_qwen else "default")
-        if not (pre := PRE_TOKENIZERS.get(name)):
-            raise self._header.error(
-                f"has the pre-tokenizer {name!r}, which is not supported; "
-                f"only {', '.join(PRE_TOKENIZERS)} are"
-            )
-        ids, pairs = self._ids, self._header.list_of(_KEY + "merges", str)
-        merges = [
-            (left, right)
-            for left, _, right in (pair.partition(" ") for pair in pairs)
-            if left in ids and right in ids and left + right in ids
-        ]
+        pre = pre_tokenizer_of(self._header, self._ids)
         steps = {
             "normalizer": {"type": "NFC"} if pre.composes else None,
             "pre_tokenizer": pre.as_json(),
             "decoder": BYTE_LEVEL,
         }
-        return _Style(steps, {"merges": merges, "ignore_merges": pre.whole_words}, pre.adds_bos)
+        model = {"merges": self._listed_merges(), "ignore_merges": pre.whole_words}
+        return _Style(steps, model, pre.adds_bos)
+
+    def _raw_text(self) -> _Style:
+        """BPE over characters, with bytes for those that it lacks."""
+        steps = {
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            "pre_tokenizer": None,
+            "decoder": {"type": "Sequence", "decoders": _SPACE_DECODERS},
+        }
+        return _Style(steps, {"merges": self._listed_merges(), **self._fallback()}, adds_bos=True)
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        ids, pairs = self._ids, self._header.list_of(_KEY + "merges", str)
+        return [
+            (left, right)
+            for left, _, right in (pair.partition(" ") for pair in pairs)
+            if left in ids and right in ids and left + right in ids
+        ]
+
+    def _fallback(self) -> Json:
+        unknown = next((self._tokens[at] for at in self._named_id("unknown")), None)
+        return {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
 
     def _sentencepiece(self) -> _Style:
         has_prefix = self._header.get(_KEY + "add_space_prefix", bool, True)
-        decoders: list[Json] = [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-            *[{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix,
-        ]
+        strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+        decoders = [*_SPACE_DECODERS, *[strip] * has_prefix]
         spaces = {"replacement": "▁", "prepend_scheme": "always" if has_prefix else "never"}
         steps = {
             "normalizer": None,
             "pre_tokenizer": {"type": "Metaspace", "split": False, **spaces},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
-        unknown = next((self._tokens[at] for at in self._named_id("unknown")), None)
-        fallback = {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
-        return _Style(steps, {"merges": self._merges_by_score(), **fallback}, adds_bos=True)
+        return _Style(steps, {"merges": self._merges_by_score(), **self._fallback()}, adds_bos=True)
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best piece, and lists no merges."""
         given = self._per_token("scores", 0.0)
-        ids = {piece: at for piece, at in self._ids.items() if self._types[at] == TokenType.NORMAL}
+        ids = {
+            piece: at
+            for piece, at in self._ids.items()
+            if self._types[at] == TokenType.NORMAL or not piece.strip("▁")
+        }
         scores = {piece: given[at] for piece, at in ids.items()}
         if len(set(scores.values())) == 1:  # converted from a tokenizer.json, which has no scores
             scores = {piece: -at for piece, at in ids.items()}

@@ -1,13 +1,15 @@
 """Gemma 3: window and full attention, and a norm on both sides of each block."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops
+from treadle.checkpoint.gguf.header import Header
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import FULL, SLIDING, ModelConfig, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream
 from treadle.models.family import Family, full_attention_every, shape
+from treadle.models.gguf_format import ATTENTION, HEAD_NORMS, MLP, GgufFormat, weights
 from treadle.models.weights import Weights
 
 
@@ -55,6 +57,42 @@ class Gemma3(Decoder):
         return ops.soft_cap(logits, cap) if cap else logits
 
 
+GEMMA_LAYER = ATTENTION | HEAD_NORMS | MLP
+GEMMA_LAYER |= weights(attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
+GEMMA_LAYER |= weights(
+    ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm"
+)
+
+
+class GemmaGguf(GgufFormat):
+    assumed: ClassVar = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+    spellings: ClassVar = {
+        "rope.global.freq_base": "rope.freq_base",
+        "rope.local.freq_base": "rope.freq_base_swa",
+    }
+
+    def settings(self, header: Header) -> dict[str, Any]:
+        found = super().settings(header)
+        sliding = {"rope_theta": header.own("rope.freq_base_swa", float, 1e4)}
+        found["rope_parameters"] = {FULL: found["rope_parameters"], SLIDING: sliding}
+        found["sliding_window"] = header.own("attention.sliding_window", int, 0) or None
+        if header.has_list(key := "attention.sliding_window_pattern"):
+            found["layer_types"] = [SLIDING if slides else FULL for slides in header.per_layer(key)]
+        else:
+            found["sliding_window_pattern"] = header.size(key, 6) if found["sliding_window"] else 1
+        return found
+
+
+class _Gguf(GemmaGguf):
+    def settings(self, header: Header) -> dict[str, Any]:
+        found = super().settings(header)
+        full = found["rope_parameters"][FULL]
+        if full["rope_type"] == "default" and found["max_position_embeddings"] >= 131_072:
+            full |= {"rope_type": "linear", "factor": 8.0}  # Ollama's files do not say so
+        is_27b, even = found["num_hidden_layers"] == 62, found["hidden_size"] // self.heads(header)
+        return found | {"query_pre_attn_scalar": even if is_27b else found["head_dim"]}
+
+
 class Gemma3Family(Family):
     model_type, decoder = "gemma3", Gemma3
     defaults = shape(vocab=262208, hidden=2304, mlp=9216, layers=26, heads=8, context=131072)
@@ -63,6 +101,7 @@ class Gemma3Family(Family):
     defaults |= {"tie_word_embeddings": True, "eos_token_id": 1}
     spellings: ClassVar = {"hidden_activation": "hidden_act"}
     implements = ("final_logit_softcapping",)
+    gguf = _Gguf("gemma3", architecture="Gemma3ForCausalLM", layer=GEMMA_LAYER)
 
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, raw.size("sliding_window_pattern", 6), SLIDING)

@@ -1,16 +1,18 @@
 """Gemma 4: Gemma 3 with shared KV, an embedding for each layer, and experts beside the MLP."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops
+from treadle.checkpoint.gguf.header import Header
 from treadle.checkpoint.tensors import take_columns
 from treadle.errors import ModelError
 from treadle.models.blocks import MixtureOfExperts, SelfAttention
 from treadle.models.config import FULL, SLIDING, LayerShape, Settings
 from treadle.models.decoder import Block, Layer, Stream, Table
-from treadle.models.families.gemma3 import Gemma3, ThenNorm
+from treadle.models.families.gemma3 import GEMMA_LAYER, Gemma3, GemmaGguf, ThenNorm
 from treadle.models.family import Family, full_attention_every, shape
+from treadle.models.gguf_format import GgufFormat, experts, weights
 from treadle.models.weights import Weights, activation_of
 
 
@@ -119,6 +121,50 @@ class _LayerInput:
         return ops.norm(x, None, self._output_norm)[0]
 
 
+_LAYER = GEMMA_LAYER | experts("experts") | weights(ffn_gate_inp="router.proj")
+_LAYER |= weights(inp_gate="per_layer_input_gate", proj="per_layer_projection")
+_LAYER |= weights(
+    post_norm="post_per_layer_input_norm", pre_ffw_norm_2="pre_feedforward_layernorm_2"
+)
+_LAYER |= weights(**{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)})
+_LAYER |= {"layer_output_scale.weight": "layer_scalar", "ffn_gate_inp.scale": "router.scale"}
+_LAYER |= dict.fromkeys(
+    ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"), "router.per_expert_scale"
+)
+
+
+class _Gguf(GemmaGguf):
+    outer = GgufFormat.outer | weights(
+        per_layer_token_embd="model.embed_tokens_per_layer",
+        per_layer_model_proj="model.per_layer_model_projection",
+        per_layer_proj_norm="model.per_layer_projection_norm",
+    )
+
+    def settings(self, header: Header) -> dict[str, Any]:
+        found, tensors = super().settings(header), header.tensors
+        if found["rope_parameters"][FULL]["rope_type"] == "default":
+            raise header.error("has no tensor rope_freqs.weight")
+        slides = header.per_layer("attention.sliding_window_pattern")
+        kv_heads = header.per_layer("attention.head_count_kv", self.heads(header))
+        widths = self.head_dim(header), header.size("attention.key_length_swa")
+        first_full = slides.index(0) if 0 in slides else 0
+        table = tensors.get("per_layer_token_embd.weight", tensors["token_embd.weight"])
+        return found | {
+            "per_layer_config": {
+                str(index): {"head_dim": widths[bool(slides[index])], "num_key_value_heads": count}
+                for index, count in enumerate(kv_heads)
+            },
+            "attention_k_eq_v": f"model.layers.{first_full}.self_attn.v_proj.weight"
+            not in self.tensors(header),
+            "num_kv_shared_layers": header.own("attention.shared_kv_layers", int, 0),
+            "use_double_wide_mlp": len(set(header.per_layer("feed_forward_length"))) > 1,
+            "hidden_size_per_layer_input": header.own("embedding_length_per_layer_input", int, 0),
+            "vocab_size_per_layer_input": table.shape[0],
+            "enable_moe_block": "num_experts" in found,
+            "final_logit_softcapping": header.own("final_logit_softcapping", float, 0.0),
+        }
+
+
 class Gemma4UnifiedFamily(Family):
     model_type, decoder = "gemma4_unified", Gemma4
     defaults = shape(vocab=262144, hidden=2304, mlp=9216, layers=30, heads=8, context=262144)
@@ -174,3 +220,4 @@ class Gemma4Family(Gemma4UnifiedFamily):
     defaults = Gemma4UnifiedFamily.defaults | {"max_position_embeddings": 131072}
     defaults |= {"sliding_window": 512}
     defaults |= {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
+    gguf = _Gguf("gemma4", architecture="Gemma4ForCausalLM", layer=_LAYER)

@@ -1,13 +1,16 @@
 """Llama, and the layer that most other families start from."""
 
 from treadle.backends.interface import StoredTensor, row_bytes
+from treadle.checkpoint.gguf.header import Header
 from treadle.checkpoint.tensors import Slices, View, row_batches
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import FULL, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer
 from treadle.models.family import Family, shape
-from treadle.models.gguf_format import ATTENTION, MLP, NORMS, GgufFormat
+from treadle.models.gguf_format import ATTENTION, MLP, NORMS, GgufFormat, biases
 from treadle.models.weights import Weights
+
+LLAMA_LAYER = NORMS | ATTENTION | MLP | biases(ATTENTION | MLP)
 
 
 class Llama(Decoder):
@@ -46,24 +49,17 @@ class _Unpaired(View):
             yield rows.start, memoryview(b"".join(heads[at : at + size] for at in starts))
 
 
-def _unpair_rotated(raw: Settings, name: str, tensor: StoredTensor) -> StoredTensor:
-    is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
-    return _Unpaired(tensor, raw["head_dim"]) if is_rotated else tensor
+class PairedGguf(GgufFormat):
+    def view(self, header: Header, name: str, tensor: StoredTensor) -> StoredTensor:
+        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
+        return _Unpaired(tensor, self.head_dim(header)) if is_rotated else tensor
 
 
 class LlamaFamily(Family):
     model_type, decoder = "llama", Llama
     defaults = shape(vocab=32000, hidden=4096, mlp=11008, layers=32, heads=32, context=2048)
     defaults |= {"eos_token_id": 2}
-    gguf = GgufFormat(
-        "llama",
-        model_type,
-        "LlamaForCausalLM",
-        weights=ATTENTION | NORMS | MLP,
-        biases=ATTENTION | MLP,
-        includes="Mistral",
-        view=_unpair_rotated,
-    )
+    gguf = PairedGguf("llama", architecture="LlamaForCausalLM", layer=LLAMA_LAYER)
 
     def complete(self, raw: Settings) -> None:
         raw["layer_types"] = [FULL] * raw.size("num_hidden_layers")

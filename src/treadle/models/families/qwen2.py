@@ -5,7 +5,7 @@ from treadle.models.config import FULL, SLIDING, Settings
 from treadle.models.decoder import Block
 from treadle.models.families.llama import Llama
 from treadle.models.family import Family, shape
-from treadle.models.gguf_format import ATTENTION, MLP, NORMS, QKV, GgufFormat
+from treadle.models.gguf_format import ATTENTION, MLP, NORMS, QKV, GgufFormat, biases
 from treadle.models.weights import Weights
 
 
@@ -18,7 +18,9 @@ class Qwen2Family(Family):
     model_type, decoder = "qwen2", Qwen2
     defaults = shape(vocab=151936, hidden=4096, mlp=22016, layers=32, heads=32, context=32768)
     defaults |= {"num_key_value_heads": 32, "use_sliding_window": False, "sliding_window": 4096}
-    gguf = GgufFormat("qwen2", model_type, "Qwen2ForCausalLM", ATTENTION | NORMS | MLP, biases=QKV)
+    gguf = GgufFormat(
+        "qwen2", architecture="Qwen2ForCausalLM", layer=ATTENTION | NORMS | MLP | biases(QKV)
+    )
 
     def complete(self, raw: Settings) -> None:
         if "sliding_window" in raw:

@@ -7,8 +7,18 @@ from treadle.models.config import Settings
 from treadle.models.decoder import Block
 from treadle.models.families.qwen2 import Qwen2, Qwen2Family
 from treadle.models.family import Family, shape
-from treadle.models.gguf_format import ATTENTION, EXPERTS, HEAD_NORMS, MLP, NORMS, GgufFormat
+from treadle.models.gguf_format import (
+    ATTENTION,
+    EXPERTS,
+    HEAD_NORMS,
+    MLP,
+    NORMS,
+    GgufFormat,
+    biases,
+)
 from treadle.models.weights import Weights
+
+_MIXER = NORMS | ATTENTION | HEAD_NORMS | biases(ATTENTION)
 
 
 class Qwen3(Qwen2):
@@ -26,13 +36,7 @@ class Qwen3(Qwen2):
 class Qwen3Family(Qwen2Family):
     model_type, decoder = "qwen3", Qwen3
     defaults = Qwen2Family.defaults | {"head_dim": 128}
-    gguf = GgufFormat(
-        "qwen3",
-        model_type,
-        "Qwen3ForCausalLM",
-        weights=ATTENTION | NORMS | HEAD_NORMS | MLP,
-        biases=ATTENTION,
-    )
+    gguf = GgufFormat("qwen3", architecture="Qwen3ForCausalLM", layer=_MIXER | MLP)
 
 
 class SparseLayers(Family):
@@ -52,10 +56,5 @@ class Qwen3MoeFamily(SparseLayers):
     defaults |= {"num_key_value_heads": 4, "use_sliding_window": False, "sliding_window": 4096}
     defaults |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     gguf = GgufFormat(
-        "qwen3moe",
-        model_type,
-        "Qwen3MoeForCausalLM",
-        weights=ATTENTION | NORMS | HEAD_NORMS | EXPERTS,
-        biases=ATTENTION,
-        implied={"norm_topk_prob": True},
+        "qwen3moe", architecture="Qwen3MoeForCausalLM", layer=_MIXER | EXPERTS, norm_topk_prob=True
     )

@@ -3,17 +3,20 @@
 import math
 from array import array
 from dataclasses import replace
+from typing import Any
 
-from treadle.backends.interface import Activations, DeltaNet
+from treadle.backends.interface import Activations, DeltaNet, StoredTensor
 from treadle.backends.layer_cache import LayerCache
-from treadle.checkpoint.tensors import read_floats, take_rows
+from treadle.checkpoint.gguf.header import Header, TensorInfo
+from treadle.checkpoint.tensors import read_floats, take_columns, take_rows
 from treadle.errors import ModelError
 from treadle.models.blocks import MixtureOfExperts, Mlp, SelfAttention, head_columns
-from treadle.models.config import ModelConfig, Settings
+from treadle.models.config import FULL, ModelConfig, Settings
 from treadle.models.decoder import Block, Stream
 from treadle.models.families.llama import Llama
 from treadle.models.families.qwen3 import SparseLayers
 from treadle.models.family import Family, full_attention_every, shape
+from treadle.models.gguf_format import ATTENTION, EXPERTS, HEAD_NORMS, MLP, GgufFormat, weights
 from treadle.models.weights import Weights, activation_of
 
 LINEAR = "linear_attention"
@@ -78,9 +81,10 @@ class GatedDeltaNet:
         taps, own = cache.conv_taps, slice(heads.start, heads.stop)
         stored_conv = weights.tensor("conv1d.weight", cache.conv_columns, 1, taps)
         conv = read_floats(take_rows(stored_conv, *own_qkv))
+        rates = weights.values("A_log", cache.value_heads)[own]
         self._delta_net = DeltaNet(
             weights.vector(sum((conv[tap::taps] for tap in range(taps)), array("f"))),
-            weights.vector(-math.exp(a) for a in weights.values("A_log", cache.value_heads)[own]),
+            weights.vector(rates if weights.config.raw.gguf else (-math.exp(a) for a in rates)),
             weights.vector(weights.values("dt_bias", cache.value_heads)[own]),
             replace(weights, norm_offset=0.0).norm("norm", cache.value_dim),
         )
@@ -121,6 +125,89 @@ class LinearLayers(Family):
         return cache, cache.value_heads
 
 
+_DELTA_NET = weights(attn_qkv="in_proj_qkv", attn_gate="in_proj_z", ssm_out="out_proj")
+_DELTA_NET |= weights(
+    ssm_alpha="in_proj_a", ssm_beta="in_proj_b", ssm_conv1d="conv1d", ssm_norm="norm"
+)
+_DELTA_NET |= {"ssm_a": "A_log", "ssm_dt.bias": "dt_bias", "ssm_dt": "dt_bias"}
+_MIXERS = (
+    {own: f"linear_attn.{usual}" for own, usual in _DELTA_NET.items()} | ATTENTION | HEAD_NORMS
+)
+_MIXERS |= weights(attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
+_SHARED = weights(
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")}
+)
+_SHARED |= weights(ffn_gate_inp_shexp="mlp.shared_expert_gate")
+
+
+class _Gguf(GgufFormat):
+    """`A_log` is kept as the rate itself, `-exp(A_log)`."""
+
+    rotates_whole_heads = False
+
+    def settings(self, header: Header) -> dict[str, Any]:
+        found, (_, value_heads, value_dim) = super().settings(header), _value_heads(header)
+        found["layer_types"] = [LINEAR if is_it else FULL for is_it in _recurrent_layers(header)]
+        if shared := header.tensors.get("blk.0.ffn_up_shexp.weight"):
+            found["shared_expert_intermediate_size"] = shared.shape[0]
+        return found | {
+            "linear_num_key_heads": header.size("ssm.group_count"),
+            "linear_key_head_dim": header.size("ssm.state_size"),
+            "linear_num_value_heads": value_heads,
+            "linear_value_head_dim": value_dim,
+            "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
+            "partial_rotary_factor": 1.0,  # unless the RoPE settings say less
+        }
+
+    def unfused(
+        self, header: Header, index: int, name: str, info: TensorInfo
+    ) -> dict[str, TensorInfo]:
+        rows, values = info.shape[0], header.size("ssm.inner_size")
+        if name == "attn_qkv.weight" and not _recurrent_layers(header)[index]:
+            keys = max(header.per_layer("attention.head_count_kv")) * self.head_dim(header)
+            sizes = {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
+        elif name == "attn_qkv_gate.weight":
+            sizes = {"attn_qkv": rows - values, "attn_gate": values}
+        elif name == "ssm_beta_alpha.weight":
+            sizes = {"ssm_beta": rows // 2, "ssm_alpha": rows // 2}
+        else:
+            return {name: info}
+        return {
+            f"{own}.weight": part
+            for own, part in zip(sizes, info.split(*sizes.values()), strict=True)
+        }
+
+    def view(self, header: Header, name: str, tensor: StoredTensor) -> StoredTensor:
+        """The converter deals the value heads out by turns, one for each key head."""
+        key_heads, heads, width = _value_heads(header)
+        module = name.partition(".linear_attn.")[2].partition(".")[0]
+        is_dealt = key_heads < heads and header.own("ssm.v_head_reordered", bool, True)
+        if module in ("", "norm") or not is_dealt:
+            return tensor
+        width = 1 if module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else width
+        start = 0 if module == "out_proj" else tensor.shape[0] - heads * width
+        places = (at for key in range(key_heads) for at in range(key, heads, key_heads))
+        runs = [head_columns(range(at, at + 1), width, start) for at in places]
+        return (
+            take_columns(tensor, *runs)
+            if module == "out_proj"
+            else take_rows(tensor, range(start), *runs)
+        )
+
+
+def _value_heads(header: Header) -> tuple[int, int, int]:
+    """The key heads, the value heads and their width."""
+    heads = header.size("ssm.time_step_rank")
+    return header.size("ssm.group_count"), heads, header.size("ssm.inner_size") // heads
+
+
+def _recurrent_layers(header: Header) -> list[bool]:
+    return [
+        f"blk.{index}.ssm_a" in header.tensors
+        for index in range(len(header.per_layer("block_count")))
+    ]
+
+
 class Qwen3_5Family(LinearLayers):
     model_type, decoder = "qwen3_5", Qwen3_5
     defaults = shape(vocab=248320, hidden=4096, mlp=12288, layers=32, heads=16, context=32768)
@@ -128,6 +215,7 @@ class Qwen3_5Family(LinearLayers):
     defaults |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
     defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
     defaults |= {"linear_conv_kernel_dim": 4}
+    gguf = _Gguf("qwen35", architecture="Qwen3_5ForCausalLM", layer=_MIXERS | MLP)
 
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, raw.size("full_attention_interval", 4), LINEAR)
@@ -140,3 +228,6 @@ class Qwen3_5MoeFamily(Qwen3_5Family, SparseLayers):
     defaults |= shape(vocab=248320, hidden=2048, mlp=None, layers=40, heads=16, context=32768)
     defaults |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
     defaults |= {"shared_expert_intermediate_size": 512}
+    gguf = _Gguf(
+        "qwen35moe", architecture="Qwen3_5MoeForCausalLM", layer=_MIXERS | EXPERTS | _SHARED
+    )

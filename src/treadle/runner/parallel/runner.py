@@ -1,6 +1,7 @@
 """The runner of each rank of a replica. The first decides, and the others do as it says."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ from treadle.runner.batches import Layout
 from treadle.runner.interface import Chunk, ChunkResult
 from treadle.runner.model_runner import ModelRunner
 from treadle.runner.parallel.peers import Peers
-from treadle.runner.updates import update_together
+from treadle.runner.updates import change_together, update_together
 
 _LEADER = 0
 
@@ -29,13 +30,22 @@ class _Update(Message):
     model_path: str
 
 
+class _LoadAdapter(Message):
+    slot: int
+    path: str
+
+
+class _ForgetAdapter(Message):
+    slot: int
+
+
 class _Vote(Message):
     """A rank's word on an update, and the leader's answer for them all."""
 
     failure: str | None = None
 
 
-_Command = _Step | _Idle | _Update
+_Command = _Step | _Idle | _Update | _LoadAdapter | _ForgetAdapter
 
 
 class ParallelRunner:
@@ -86,6 +96,15 @@ class ParallelRunner:
         self._broadcast(_Update(model_path))
         update_together(self._local, model_path, partial(self._count_votes, confirm))
 
+    def load_adapter(self, slot: int, path: str, confirm: Callable[[], None] | None = None) -> None:
+        self._broadcast(_LoadAdapter(slot, path))
+        load = partial(self._local.load_adapter, slot, path)
+        change_together(load, path, partial(self._count_votes, confirm))
+
+    def forget_adapter(self, slot: int) -> None:
+        self._broadcast(_ForgetAdapter(slot))
+        self._local.forget_adapter(slot)
+
     def follow(self, on_idle: Callable[[], None]) -> NoReturn:
         decoder: msgspec.msgpack.Decoder[_Command] = msgspec.msgpack.Decoder(_Command)
         while True:
@@ -95,10 +114,15 @@ class ParallelRunner:
                 case _Idle():
                     on_idle()
                 case _Update(model_path):
-                    try:
+                    with suppress(ModelError):  # the leader has heard, and tells the caller
                         update_together(self._local, model_path, self._vote)
-                    except ModelError:
-                        continue  # the leader has heard, and tells the caller
+                case _LoadAdapter(slot, path):
+                    with suppress(ModelError):
+                        change_together(
+                            partial(self._local.load_adapter, slot, path), path, self._vote
+                        )
+                case _ForgetAdapter(slot):
+                    self._local.forget_adapter(slot)
 
     def _broadcast(self, message: Message) -> None:
         self._peers.send_message(msgspec.msgpack.encode(message), self._followers)

@@ -40,7 +40,7 @@ async def create_message(request: Request, body: MessagesRequest) -> Response:
     body.check_readable(chat)
     started = await run_chat(request, chat, settings)
     stop = partial(_stop, started, body.max_tokens, http.get_manager(request).context_length)
-    model = http.model_name(request)
+    model = started.generation.adapter or http.model_name(request)
     message = {"id": settings.rid, "type": "message", "role": "assistant", "model": model}
     if settings.stream:
         events = _events(started, message, stop)

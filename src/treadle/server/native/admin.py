@@ -1,8 +1,10 @@
 """The routes that change the server. Each replies once its change holds for every worker."""
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from treadle.errors import RequestError
 from treadle.frontend import operations
 from treadle.messages import Continue, FlushCache
 from treadle.server import http
@@ -53,3 +55,45 @@ async def update_weights_from_disk(
     success, message, paused = await operations.update_weights_from_disk(manager, body)
     content = {"success": success, "message": message, "num_paused_requests": paused}
     return http.json_response(content, 200 if success else 400)
+
+
+@router.post("/load_lora_adapter")
+@http.with_body
+async def load_lora_adapter(request: Request, body: operations.LoadAdapterRequest) -> Response:
+    """Load a LoRA adapter under a name, and reply as SGLang does."""
+    return await _as_sglang(request, body)
+
+
+@router.post("/unload_lora_adapter")
+@http.with_body
+async def unload_lora_adapter(request: Request, body: operations.UnloadAdapterRequest) -> Response:
+    """Unload an adapter, and reply as SGLang does. Its open requests go on."""
+    return await _as_sglang(request, body)
+
+
+@router.post("/v1/load_lora_adapter")
+@http.with_body
+async def load_for_vllm(request: Request, body: operations.LoadAdapterRequest) -> Response:
+    """Load a LoRA adapter under a name, and reply as vLLM does."""
+    return await _as_vllm(request, body, "added", 400)
+
+
+@router.post("/v1/unload_lora_adapter")
+@http.with_body
+async def unload_for_vllm(request: Request, body: operations.UnloadAdapterRequest) -> Response:
+    """Unload an adapter, and reply as vLLM does. Its open requests go on."""
+    return await _as_vllm(request, body, "removed", 404)
+
+
+async def _as_sglang(request: Request, body: operations.UnloadAdapterRequest) -> Response:
+    change = await operations.change_adapters(http.get_manager(request), body)
+    return http.json_response(msgspec.to_builtins(change), 200 if change.success else 400)
+
+
+async def _as_vllm(
+    request: Request, body: operations.UnloadAdapterRequest, done: str, failure_status: int
+) -> Response:
+    change = await operations.change_adapters(http.get_manager(request), body)
+    if not change.success:
+        raise RequestError(change.error_message, status=failure_status)
+    return PlainTextResponse(f"Success: the adapter {body.lora_name!r} was {done}.\n")

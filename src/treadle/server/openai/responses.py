@@ -31,7 +31,8 @@ async def create_response(request: Request, body: ResponsesRequest) -> Response:
     call = await http.compute(partial(ResponsesCall, body, items), is_heavy=is_heavy)
     started = await run_chat(request, call.chat, call.settings)
     keep = partial(stored.keep, items=items) if body.store and stored.store.max_bytes else None
-    writer = _ResponseWriter(call, started, http.model_name(request), keep)
+    model = started.generation.adapter or http.model_name(request)
+    writer = _ResponseWriter(call, started, model, keep)
     if call.settings.stream:
         return streams.EventStream(started.generation, writer.events(), writer.failure)
     return http.json_response(await writer.finished())

@@ -16,13 +16,21 @@ from treadle.backends.torch.caches import KvCache
 from treadle.backends.torch.device import Device
 from treadle.units import PAGE_SIZE
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _SMALLEST_DOT = 16  # of each side of a tile
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
 _DECODE_PROGRAMS = 2048  # enough for the largest GPUs
 _SPLIT_KEYS = 256  # no split is shorter
 
 
-def attend(queries: Tensor, batch: Batch, kv: KvCache, scale: float, device: Device) -> Tensor:
+def attend(
+    queries: Tensor,
+    batch: Batch,
+    kv: KvCache,
+    scale: float,
+    device: Device,
+    sinks: Tensor | None = None,
+) -> Tensor:
     rows, heads, width = queries.shape
     mixed = torch.empty_like(queries)
     block = max(triton.next_power_of_2(width), _SMALLEST_DOT)
@@ -42,12 +50,12 @@ def attend(queries: Tensor, batch: Batch, kv: KvCache, scale: float, device: Dev
         "num_warps": 4 if head_bytes <= 256 else 8,
     }
     if batch.decodes:
-        _decode_in_splits(inputs, mixed[: batch.decodes], settings)
+        _decode_in_splits(inputs, mixed[: batch.decodes], sinks, settings)
     if batch.decodes < rows:
         size = _tile_side(16_384 // head_bytes * 2)
         tiles = batch.tiles(size, device)
         _prefill[len(tiles), heads](
-            *inputs, tiles, batch.first_rows, batch.lengths, mixed, ROWS=size, **settings
+            *inputs, tiles, batch.first_rows, batch.lengths, sinks, mixed, ROWS=size, **settings
         )
     return mixed
 
@@ -57,7 +65,7 @@ def _tile_side(most: int) -> int:
 
 
 def _decode_in_splits(
-    inputs: tuple[Tensor, ...], mixed: Tensor, settings: dict[str, float]
+    inputs: tuple[Tensor, ...], mixed: Tensor, sinks: Tensor | None, settings: dict[str, float]
 ) -> None:
     """The number of splits follows from the batch's size alone, so a graph can hold it."""
     rows, heads, width = mixed.shape
@@ -70,13 +78,22 @@ def _decode_in_splits(
         *inputs, parts, log_totals, ROWS=group, SPLIT_KEYS=_SPLIT_KEYS, **settings
     )
     _join_splits[(rows * heads,)](
-        parts, log_totals, mixed, splits, WIDTH=width, BLOCK=settings["BLOCK"], SPLITS=_MOST_SPLITS
+        parts,
+        log_totals,
+        sinks,
+        mixed,
+        splits,
+        HEADS=heads,
+        WIDTH=width,
+        BLOCK=settings["BLOCK"],
+        SPLITS=_MOST_SPLITS,
     )
 
 
 @triton.jit
 def _prefill(
-    queries, keys, values, pages, page_offsets, starts, tiles, first_rows, lengths, mixed, scale,
+    queries, keys, values, pages, page_offsets, starts, tiles, first_rows, lengths, sinks, mixed,
+    scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -88,12 +105,14 @@ def _prefill(
     places = (rows[:, None] * HEADS + head) * WIDTH + columns[None, :]
     inside = (tokens < length)[:, None] & (columns < WIDTH)[None, :]
     head_offset = head // (HEADS // KV_HEADS) * WIDTH
-    result, _ = _attend(
+    result, log_total = _attend(
         tl.load(queries + places, inside, 0.0), start + tokens,
         keys + head_offset, values + head_offset, pages + tl.load(page_offsets + span),
         _first_seen(start + first, WINDOW), start + tl.minimum(first + ROWS, length), scale,
         KV_HEADS, WIDTH, WINDOW, PAGE, BLOCK, KEYS, ROWS,
     )  # fmt: skip
+    if sinks is not None:
+        result /= (1 + tl.exp2(tl.load(sinks + head) * _LOG2_E - log_total))[:, None]
     tl.store(mixed + places, result, inside)
 
 
@@ -131,8 +150,9 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _join_splits(
-    parts, log_totals, mixed, splits, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr
-):
+    parts, log_totals, sinks, mixed, splits,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
     head = tl.program_id(0).to(tl.int64)
     numbers, columns = tl.arange(0, SPLITS), tl.arange(0, BLOCK)
     own = head * splits + numbers
@@ -140,7 +160,10 @@ def _join_splits(
     weights = tl.exp2(logs - tl.max(logs))
     written = (logs > -float("inf"))[:, None] & (columns < WIDTH)[None, :]
     results = tl.load(parts + own[:, None] * WIDTH + columns[None, :], written, 0.0)
-    result = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    total = tl.sum(weights)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head % HEADS) * _LOG2_E - tl.max(logs))
+    result = tl.sum(results * weights[:, None], 0) / total
     tl.store(mixed + head * WIDTH + columns, result, columns < WIDTH)
 
 

@@ -17,7 +17,11 @@ def run_experts(x: Tensor, chosen: Tensor, experts: TorchExperts) -> Tensor:
     numbers = torch.arange(len(experts.down) + 1, device=x.device)
     edges = torch.searchsorted(sorted_experts, numbers)
     inner = _products(x.contiguous(), experts.gate_up, order, edges, chosen.shape[1])
+    if experts.gate_up_bias is not None:
+        inner += experts.gate_up_bias[chosen.flatten()]
     outputs = _products(gate(inner, experts.activation), experts.down, order, edges, 1)
+    if experts.down_bias is not None:
+        outputs += experts.down_bias[chosen.flatten()]
     return outputs.view(*chosen.shape, -1)
 
 

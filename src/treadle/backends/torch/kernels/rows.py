@@ -68,4 +68,8 @@ def _gate(x, gated, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.con
         gates *= tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
     elif ACTIVATION == "sigmoid":
         gates = tl.sigmoid(gates)
+    elif ACTIVATION == "clamped_swiglu":
+        gates = tl.minimum(gates, 7.0)
+        gates *= tl.sigmoid(1.702 * gates)
+        ups = tl.minimum(tl.maximum(ups, -7.0), 7.0) + 1
     tl.store(gated + row * WIDTH + columns, gates * ups, inside)

@@ -1,9 +1,10 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+PEERS ?= $(HOME)/.cache/treadle-peers
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 SOURCES := $(shell find src -type f -not -name '*.pyc')
 
-.PHONY: serve test lint benchmark
+.PHONY: serve test lint benchmark producers
 
 # The default install, without PyTorch. ARGS takes further flags.
 serve: .venv-serve/installed
@@ -20,6 +21,16 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	.venv/bin/python -m benchmarks.compare $(ARGS)
+
+# Checks against files from the real producers, and longer fuzzing. It is too slow for CI.
+producers: .venv/installed $(PEERS)/producers/installed
+	benchmarks/peers/setup_llama.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct
+	TREADLE_PEERS=$(PEERS) .venv/bin/pytest -s --timeout 3600 tests/producers/slow_*.py $(ARGS)
+
+$(PEERS)/producers/installed: tests/producers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv-serve/installed: $(NATIVE) $(SOURCES)
 	$(PYTHON) -m venv .venv-serve

@@ -59,22 +59,33 @@ class Reference:
         return torch.cat(divergences).mean().item(), backend.describe()["weight_bytes"]
 
     def llama_cpp(self, cache: Path, weights: Path) -> float:
-        with tempfile.NamedTemporaryFile() as base:
-            base.writelines(self._as_llama_base())
-            base.flush()
-            command = [llama_program(cache, "perplexity"), "-m", weights, "-t", str(THREADS)]
-            command += ["-c", str(CHUNK), "-b", str(CHUNK)]
-            command += ["--kl-divergence", "--kl-divergence-base", base.name]
-            log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
-        return float(re.search(r"Mean +KLD: +([\d.]+)", log)[1])
+        return llama_cpp_divergence(cache, weights, self._chunks, torch.cat(self._logprobs))
 
-    def _as_llama_base(self) -> list[bytes]:
-        """The tokens, then each row as a scale, a floor and 16 bits for each logprob."""
-        vocabulary = self._logprobs[0].shape[1]
-        parts = [b"_logits_", struct.pack("<3i", CHUNK, vocabulary, len(self._chunks))]
-        parts.append(self._chunks.int().numpy().tobytes())
-        for row in torch.cat(self._logprobs).numpy():
-            floor, scale = row.max() - 16, 16 / 65535
-            codes = np.rint(np.clip((row - floor) / scale, 0, 65535)).astype("<u2")
-            parts += [struct.pack("<2f", scale, floor), codes.tobytes(), b"\0\0" * (vocabulary % 2)]
-        return parts
+
+def llama_cpp_divergence(
+    cache: Path, weights: Path, chunks: torch.Tensor, logprobs: torch.Tensor
+) -> float:
+    """From these logprobs, which follow each token but the last of the chunks' second halves."""
+    size = str(chunks.shape[1])
+    with tempfile.NamedTemporaryFile() as base:
+        base.writelines(_as_llama_base(chunks, logprobs))
+        base.flush()
+        command = [llama_program(cache, "perplexity"), "-m", weights, "-t", str(THREADS)]
+        command += ["-c", size, "-b", size, "--kl-divergence", "--kl-divergence-base", base.name]
+        log = subprocess.check_output(
+            command, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    # It may exit before its summary is written. The last chunk's row has the same mean.
+    return float(re.findall(r"^ *\d+(?: +\S+ ± +\S+){2} +(\S+) ±", log, re.M)[-1])
+
+
+def _as_llama_base(chunks: torch.Tensor, logprobs: torch.Tensor) -> list[bytes]:
+    """The tokens, then each row as a scale, a floor and 16 bits for each logprob."""
+    vocabulary = logprobs.shape[1]
+    parts = [b"_logits_", struct.pack("<3i", chunks.shape[1], vocabulary, len(chunks))]
+    parts.append(chunks.int().numpy().tobytes())
+    for row in logprobs.numpy():
+        floor, scale = row.max() - 16, 16 / 65535
+        codes = np.rint(np.clip((row - floor) / scale, 0, 65535)).astype("<u2")
+        parts += [struct.pack("<2f", scale, floor), codes.tobytes(), b"\0\0" * (vocabulary % 2)]
+    return parts

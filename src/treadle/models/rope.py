@@ -111,7 +111,9 @@ def make_rope(config: ModelConfig, layer: LayerShape, context_length: int) -> Ro
         raise ModelError(f"the RoPE type {kind!r} is not supported, only {', '.join(_SCALINGS)}")
     sizes = {"head_dim": layer.cache.head_dim, "context_length": context_length}
     try:
-        return _SCALINGS[kind](Settings(stored | sizes))
+        if not (rope := _SCALINGS[kind](Settings(stored | sizes))).frequencies:
+            raise ValueError
+        return rope
     except KeyError as error:
         raise ModelError(f"the RoPE settings in config.json lack {error}") from None
     except (TypeError, ValueError, ArithmeticError):

@@ -96,8 +96,8 @@ GGUF_CONFIGS = {
 }
 
 
-def convert(jobs):
-    """Each is a model's folder, the file to write and further flags."""
+def convert(jobs, source=None):
+    """Each is a model's folder, the file to write and further flags. `source` has the converter."""
     commands = [
         [
             str(folder),
@@ -112,7 +112,7 @@ def convert(jobs):
     ]
     script = Path(__file__).with_name("convert.py")
     done = subprocess.run(
-        [sys.executable, "-P", script, llama_cpp_files(), json.dumps(commands)],
+        [sys.executable, "-P", script, source or llama_cpp_files(), json.dumps(commands)],
         capture_output=True,
         text=True,
     )

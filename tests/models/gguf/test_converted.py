@@ -1,6 +1,9 @@
 """The files that llama.cpp's converter writes, and Ollama's kinds of them, against transformers."""
 
+import os
+import random
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -12,6 +15,13 @@ from tests.models.gguf.writer import config_of, refusal
 from tests.models.scoring import load, score
 from tests.models.test_dry_run import OPTIONS, check
 from tests.models.test_shards import run_ranks
+from treadle.args.server_args import ServerArgs
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.execution import Pools, Span
+from treadle.errors import TreadleError
+from treadle.models.loader import model_builder
+from treadle.models.model_config import fetch_supported_config
+from treadle.planner.footprint import fullest
 
 ALL_IDS = range(VOCABULARY)
 FUSED = ["llama", "qwen2", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4_moe", "lfm2"]
@@ -132,3 +142,42 @@ def test_an_mtp_layer_is_left_out_and_a_file_with_only_that_is_refused(converted
     assert config_of(with_head).layers == config_of(path).layers
     alone = rewritten(with_head, tmp_path / "mtp-a.gguf", names=[(r"^blk\.([01])", r"v.\1")])
     assert "has no tensor blk.0." in refusal(alone)
+
+
+def damage_headers(path, target, rounds):
+    """Change one number of the keys or the tensors at a time, and run what is not refused."""
+    reader, draw, refused = (
+        gguf.GGUFReader(shutil.copyfile(path, target), "r+"),
+        random.Random(path.name),
+        0,
+    )
+    own = [
+        it for key, it in reader.fields.items() if not key.startswith(("general.", "tokenizer."))
+    ]
+    keys = [part for field in own for part in field.parts[-3:]]
+    tensors = [part for tensor in reader.tensors for part in tensor.field.parts[1:]]
+    for _ in range(rounds):
+        part = draw.choice(draw.choice([keys, keys, tensors])).view(np.uint8)
+        before, word = (
+            part.copy(),
+            draw.choice([0, 1, 2, 3, 20, 39, 65, 255, 2**16, 2**31 - 1, 2**32 - 1]),
+        )
+        part[: min(len(part), 4)] = list(word.to_bytes(4, "little"))[: len(part)]
+        reader.data.flush()
+        os.utime(target, ns=(0, draw.getrandbits(60)))
+        try:
+            config = fetch_supported_config(str(target))
+            fullest(ServerArgs("m", backend="cpu"), config)
+            backend = CpuBackend(config.layer_caches, Pools(1, 1, 1), 1)
+            backend.load(model_builder(config, str(target)))
+            backend.forward([Span([5], 0, [0], [0], 0)], [0])
+        except TreadleError as error:
+            assert str(error).isprintable()
+            refused += 1
+        part[:] = before
+    return refused
+
+
+@pytest.mark.parametrize("name", ["gemma4", "fused qwen3_5_moe", "gpt_oss", "lfm2", "phi3"])
+def test_a_damaged_header_gives_no_other_error(converted, tmp_path, name):
+    assert damage_headers(converted[name][0], tmp_path / "damaged.gguf", 40) > 10

@@ -65,8 +65,15 @@ class TextOptions(Struct, omit_defaults=True, kw_only=True):
     starts_in_reasoning: bool = False
 
 
+class PoolingOptions(Struct, omit_defaults=True, frozen=True, kw_only=True):
+    """How a text that is embedded or classified is laid out."""
+
+    second_type_start: int = 0  # where the tokens of type 1 begin; 0 if there are none
+    first_pooled: int = 0  # the positions before it are a prompt that pooling leaves out
+
+
 class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
-    """One sequence to generate."""
+    """One sequence to generate, or with `pooling` to embed or classify."""
 
     key: str  # made by the worker and unique in the server
     rid: str  # the caller's name for it, which need not be unique
@@ -74,6 +81,7 @@ class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
     input_ids: list[int]
     sampling: Sampling
     logprobs: LogprobOptions | None = None
+    pooling: PoolingOptions | None = None  # `max_new_tokens` is then 0
     text: TextOptions | None = None  # None: token ids only
     stream: bool = False  # if not, output may be held back and sent in larger pieces
     priority: int = 0  # higher runs first
@@ -130,6 +138,7 @@ class Output(Struct, omit_defaults=True, kw_only=True):
     text: str = ""
     logprobs: list[TokenLogprob] = []  # one per token id, if asked for
     prompt_logprobs: list[TokenLogprob] = []  # all have come by the first tokens
+    pooled: bytes = b""  # little-endian float32, with the finish; not yet normalized or activated
     # These three are set on every output but the first.
     cached_tokens: int = 0
     weight_version: str = ""

@@ -23,7 +23,9 @@ Experts: TypeAlias = Any
 Floats: TypeAlias = "array[float]"  # of the type code "f"
 # The last is only for gated matrices. With the gate `g` cut off at 7, and `up` at -7 and 7, it is
 # `g * sigmoid(1.702 g) * (up + 1)`.
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "gelu", "tanh", "relu", "clamped_swiglu"]
+# As sentence-transformers names them. The weighted mean weighs position `p` by `p + 1`.
+PoolingMode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
 
 
 class StoredTensor(Protocol):

@@ -1,8 +1,9 @@
 """The keys of `config.json`, and what the rest of Treadle needs to know of a model."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from treadle.backends.interface import Activation, PoolingMode
 from treadle.backends.layer_cache import LayerCache
 from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
@@ -68,6 +69,37 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """A linear layer after pooling."""
+
+    module: str  # its tensors' names, up to `.weight`
+    inputs: int
+    outputs: int
+    has_bias: bool = True
+    activation: Activation | None = None
+    has_residual: bool = False
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a model that generates nothing turns a text into one row of numbers."""
+
+    modes: tuple[PoolingMode, ...]  # their results stand side by side
+    width: int  # of the row, after the dense layers
+    usual_length: int  # of the longest text, unless `--context-length` says otherwise
+    dense: tuple[Dense, ...] = ()
+    # The front end does the rest.
+    normalizes: bool = False
+    labels: tuple[str, ...] = ()  # of a classifier, whose row is a logit for each
+    activation: Literal["sigmoid", "softmax"] = "softmax"  # what turns those into probabilities
+    reranks_by_logit: bool = False  # its own library reports a pair's logit, not the probability
+    includes_prompt: bool = True
+    prompts: dict[str, str] = field(default_factory=dict)  # prefixes, by name
+    default_prompt_name: str | None = None
+    lowers_case: bool = False
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """A model's shape and defaults, with the differing spellings of `config.json` settled."""
 
@@ -88,6 +120,7 @@ class ModelConfig:
     raw: Settings
     suppress_tokens: tuple[int, ...] = ()  # never generated
     begin_suppress_tokens: tuple[int, ...] = ()  # never the first that is generated
+    pooling: Pooling | None = None  # if it embeds or classifies, and does not generate
 
     def is_outer_layer(self, index: int) -> bool:
         """Such layers' MLPs make huge activations, so their down projections keep 8 bits."""

@@ -1,4 +1,4 @@
-"""The flags that `generate` and `chat` share: sampling, and an engine that has no port."""
+"""The flags that `generate`, `chat` and `check` share: sampling, and an engine that has no port."""
 
 import argparse
 import dataclasses
@@ -26,7 +26,7 @@ def read_config(args: argparse.Namespace) -> dict[str, Any]:
     stored = {} if args.config is None else read_config_file(args.config, flags_of(ServerArgs))
     for flag in CLIENT_FLAGS:
         value = stored.pop(flag.field, None)
-        if getattr(args, flag.field, None) is None:
+        if hasattr(args, flag.field) and getattr(args, flag.field) is None:
             setattr(args, flag.field, value)
     return stored
 
@@ -75,7 +75,7 @@ def read_engine_flags(
         if flag.field in config and not _has_no_effect(flag, unused):
             given.setdefault(flag.field, config[flag.field])
     server_args = ServerArgs.from_keywords(**_DEFAULTS | given)
-    if hasattr(args, "max_tokens") and not args.max_new_tokens:
+    if hasattr(args, "max_tokens") and not getattr(args, "max_new_tokens", True):
         print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
     return server_args
 

@@ -52,6 +52,10 @@ class TemplateManager:
         self._default_variables = server_args.default_chat_template_kwargs or {}
         self._check_defaults()
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._templates)
+
     def render(self, chat: Chat) -> Prompt:
         probed, system = self._choose(chat), self._server_args.default_system_prompt
         # Only the start counts, or a later system message would rewrite the cached prefix.

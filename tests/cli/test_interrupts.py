@@ -20,6 +20,7 @@ FLAGS = {
     "serve": ["--port", "0", "--log-level", "error"],
     "chat": [],
     "generate": ["Hello"],
+    "check": [],
     "plan": [],
 }
 

@@ -12,7 +12,7 @@ from treadle.launch.engine import Engine
 
 # Bits per byte up to which a figure is ok, and above which it fails. docs/cli.md has the evidence.
 _PASSAGE_LIMITS = 1.0, 1.3
-_RECALL_LIMITS = 0.3, 0.8
+_RECALL_LIMITS = 0.3, 0.6
 _MIN_BYTES = 250  # a figure over less says too little
 # A large model with wrong positions may still predict prose well, but it cannot copy from afar.
 _TEXT = f"{PASSAGE}\n\n{OPENING}"

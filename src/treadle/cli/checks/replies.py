@@ -87,6 +87,8 @@ def _ask(engine: Engine, question: str, fields: dict[str, Any], limit: int) -> _
 
 
 def _judge_chat(reply: _Reply) -> tuple[Verdict, str]:
+    if not reply.content.strip():
+        return "failed", "it ends without an answer"
     if "paris" not in reply.content.lower():
         return "failed", "it does not name the capital of France"
     if reply.is_cut:

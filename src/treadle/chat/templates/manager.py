@@ -1,5 +1,6 @@
 """The one road from a conversation to token ids, and to the syntax that its reply will have."""
 
+import logging
 import re
 import secrets
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from treadle.args.server_args import ServerArgs
 from treadle.chat.conversation import Chat, Message, Tool, ToolCall
 from treadle.chat.parsers.notation import dump
 from treadle.chat.parsers.syntax import ASSUMED_TAGS, ReasoningTags, ReplySyntax
+from treadle.chat.templates.builtin import choose_builtin
 from treadle.chat.templates.effort import Efforts
 from treadle.chat.templates.fitting import fit_messages
 from treadle.chat.templates.jinja import ChatTemplate, load_templates
@@ -22,6 +24,8 @@ from treadle.chat.templates.splicing import Splicer
 from treadle.chat.templates.traits import Dialect, Traits, probe
 from treadle.errors import ConfigError, RequestError
 from treadle.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,15 @@ class TemplateManager:
         self._server_args = server_args
         self._guard = MarkerGuard(tokenizer.backend)
         parsers = server_args.tool_call_parser, server_args.reasoning_parser
-        self._templates = {
-            name: _probed(template, *parsers)
-            for name, template in load_templates(tokenizer, server_args.chat_template).items()
-        }
+        templates = load_templates(tokenizer, server_args.chat_template)
+        if not templates and (builtin := choose_builtin(tokenizer)):
+            templates = {"default": ChatTemplate(builtin.source, tokenizer.special_tokens)}
+            logger.warning(
+                "The GGUF file has no chat template, so chats use the built-in one for %s, whose "
+                "markers it has. --chat-template gives another",
+                builtin.name,
+            )
+        self._templates = {name: _probed(it, *parsers) for name, it in templates.items()}
         self._default_variables = server_args.default_chat_template_kwargs or {}
         self._check_defaults()
 

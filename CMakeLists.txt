@@ -17,6 +17,7 @@ add_library(runtime STATIC
     csrc/ops/delta_net.cpp
     csrc/ops/moe.cpp
     csrc/ops/rows.cpp
+    csrc/ops/texts.cpp
     csrc/runtime/adapter.cpp
     csrc/runtime/attention.cpp
     csrc/runtime/blocks.cpp

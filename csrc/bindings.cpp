@@ -57,7 +57,8 @@ void run_program(Program& program, nb::iterable spans, Ints taken_rows) {
     for (nb::handle span : spans) {
         sequences.push_back({field<Ints>(span, "token_ids"), field<int>(span, "start"),
                              field<Ints>(span, "pages"), field<Ints>(span, "window_pages"),
-                             field<int>(span, "state_slot"), field<int>(span, "adapter")});
+                             field<int>(span, "state_slot"), field<int>(span, "adapter"),
+                             field<int>(span, "second_type_start"), field<int>(span, "first_pooled")});
     }
     nb::gil_scoped_release unlocked;
     program.run(std::move(sequences), std::move(taken_rows));
@@ -176,7 +177,7 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 void bind_memory(nb::module_& module) {
     bind_enum<Format>(module, "Format", {"f32", "f16", "bf16", "bf16_dot", "int8", "int4", "coded"});
     bind_enum<Activation>(module, "Activation",
-                          {"none", "silu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
+                          {"none", "silu", "gelu_tanh", "sigmoid", "clamped_swiglu", "gelu", "tanh", "relu"});
     nb::class_<Arena>(module, "Arena")
         .def(nb::init<>())
         .def_prop_ro("total_bytes", &Arena::total_bytes);
@@ -220,6 +221,10 @@ void bind_program(nb::module_& module) {
     nb::class_<ops::AttentionSpec>(module, "AttentionSpec")
         .def(nb::init<std::shared_ptr<KvCache>, int, int, bool, int, float, Norm, Norm, Norm,
                       bool, Floats, float, int>());
+    nb::class_<ops::TextAttentionSpec>(module, "TextAttentionSpec")
+        .def(nb::init<int, int, int, int, int, float, Norm, Norm, Norm, Floats>());
+    bind_enum<ops::PoolingMode>(module, "PoolingMode",
+                                {"cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"});
     nb::class_<ops::DeltaNetSpec>(module, "DeltaNetSpec")
         .def(nb::init<std::shared_ptr<StateCache>, int, Floats, Floats, Floats, ops::Norm>());
     nb::class_<ops::MoeSpec>(module, "MoeSpec")
@@ -227,7 +232,8 @@ void bind_program(nb::module_& module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Cpu>, int>())
         .def("embed", ops::embed)
-        .def("embed_positions", ops::embed_positions)
+        .def("embed_positions", ops::embed_positions, nb::arg(), nb::arg(), nb::arg() = -1)
+        .def("embed_types", ops::embed_types)
         .def("norm", ops::norm)
         .def("linear", ops::linear, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0)
         .def("add", ops::add)
@@ -238,6 +244,8 @@ void bind_program(nb::module_& module) {
         .def("take_rows", ops::take_rows)
         .def("rotary_angles", ops::rotary_angles)
         .def("attention", ops::attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+        .def("text_attention", ops::text_attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+        .def("pool", ops::pool)
         .def("convolve", ops::convolve)
         .def("delta_net", ops::delta_net)
         .def("moe", ops::moe)

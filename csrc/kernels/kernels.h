@@ -21,7 +21,7 @@ constexpr int kCodedSize = 32;      // values in a group of weights that came al
 // and scales of an already quantized checkpoint.
 enum class Format { f32, f16, bf16, bf16_dot, int8, int4, coded };
 
-enum class Activation { none, silu, gelu_tanh, sigmoid, clamped_swiglu };
+enum class Activation { none, silu, gelu_tanh, sigmoid, clamped_swiglu, gelu, tanh, relu };
 
 // What each group holds of a scale or an offset. The first three multiply a unit.
 enum class Multiples : uint8_t { none, nibbles, bytes, f16, bf16 };
@@ -114,6 +114,7 @@ struct Range {
 };
 
 constexpr int kMaxHeadDim = 4096;
+constexpr float kLog2E = 1.44269504f;
 
 // How keys and values are kept. The integer formats have a scale for each token and head.
 enum class KvFormat { float16, int16, int8 };
@@ -135,6 +136,23 @@ struct AttentionKernels {
     void (*attend_block)(const AttentionBlock& block, float* partials);
     // `sink` is a score that joins the softmax and has no value, or minus infinity.
     void (*finish)(float* partial, int head_dim, float sink, float* output);
+};
+
+constexpr int kMaxTextHeadDim = 512;
+constexpr int kTextQueries = 48;  // a multiple of what a tile holds
+
+// One query head of a whole text. Each pointer is to the text's first row.
+struct TextHead {
+    const float *queries, *keys, *values;
+    size_t stride;
+    int head_dim, length;
+    int behind, ahead;  // how far a query sees
+    float scale;
+    // Null, or added to the scores' base 2 logarithms. The index is the query's position less the
+    // key's, and may lie up to `kTextQueries` past the text.
+    const float* biases;
+    float* output;
+    size_t output_stride;
 };
 
 // Consecutive tokens of one value head of a gated DeltaNet layer.
@@ -203,6 +221,7 @@ struct Kernels {
 
     AttentionKernels attention[3];  // by KvFormat
     void (*merge_partials)(float* totals, const float* partials, int rows, int head_dim);
+    void (*attend_text)(const TextHead& head, Range queries);
 
     // The first index of the largest value, or -1 if any is NaN.
     int (*argmax)(const float* values, int count);

@@ -15,8 +15,6 @@
 
 namespace {
 
-constexpr float kLog2E = 1.44269504f;
-
 // The cache holds `Code`s. Queries and softmax weights are rounded to `Operand`s.
 template <class CodeType, class OperandType, class SumsType>
 struct KvLayout {

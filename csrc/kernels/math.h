@@ -153,12 +153,24 @@ INLINE Floats power_of_two(Floats x, float factor = 1) {
     return x < -80.f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
+// x times the normal distribution's share below x, to 1e-6. The series is the logarithm of its tail.
+INLINE Floats gelu(Floats x) {
+    constexpr float kTerms[] = {7.1943993e-3f, -5.2131702e-2f, -0.45962004f, -1.1509823f, -1.0000051f};
+    const Floats size = larger(x, -x);
+    Floats series = splat(-4.8763129e-4f);
+    UNROLL for (float term : kTerms) series = multiply_add(series, size, splat(term));
+    return multiply_add(-size, power_of_two(series), larger(Floats{}, x));
+}
+
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
         case Activation::silu: return x / (1.f + exponential(-x));
         case Activation::gelu_tanh:  // 1 + tanh(y) is 2 sigmoid(2 y)
             return x / (1.f + exponential(x * (-1.59576912f - 0.0713548163f * x * x)));
         case Activation::sigmoid: return 1.f / (1.f + exponential(-x));
+        case Activation::gelu: return gelu(x);
+        case Activation::tanh: return 2.f / (1.f + exponential(-2.f * x)) - 1.f;
+        case Activation::relu: return larger(Floats{}, x);
         default: return x;
     }
 }

@@ -7,6 +7,7 @@
 #include "kernels/delta_net.h"
 #include "kernels/formats.h"
 #include "kernels/rows.h"
+#include "kernels/text_attention.h"
 
 #if TREADLE_LANES == 16 && defined(TREADLE_VNNI)
 #define TREADLE_AMX
@@ -24,6 +25,7 @@ static constexpr Kernels table(const char* name, decltype(Kernels::multiply) mul
         blend, gate, soft_cap, normalize, rotate_head,
         convolve, delta_rule,
         {kAttention<Float16Kv>, kAttention<Int16Kv>, kAttention<Int8Kv>}, merge_partials,
+        attend_text,
         argmax, exponentiate,
     };
 }

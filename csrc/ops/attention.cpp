@@ -6,14 +6,6 @@
 namespace treadle::ops {
 namespace {
 
-void prepare_heads(const Kernels& kernels, float* heads, int count, int head_dim,
-                   const std::optional<Norm>& norm, const float* angles, int pairs) {
-    for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
-        if (norm) norm->apply(kernels, head, head);
-        if (pairs) kernels.rotate_head(head, angles, angles + pairs, pairs);
-    }
-}
-
 void check_spec(const AttentionSpec& spec, const KvCache::Layer& shape) {
     check(spec.query_heads >= 1 && spec.query_heads <= 4096 && spec.query_heads % shape.heads == 0,
           "the query heads must be a multiple of the KV heads");

@@ -26,6 +26,15 @@ struct Norm {
     }
 };
 
+// Each head's norm, then its rotation.
+inline void prepare_heads(const Kernels& kernels, float* heads, int count, int head_dim,
+                          const std::optional<Norm>& norm, const float* angles, int pairs) {
+    for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
+        if (norm) norm->apply(kernels, head, head);
+        if (pairs) kernels.rotate_head(head, angles, angles + pairs, pairs);
+    }
+}
+
 struct AttentionSpec {
     std::shared_ptr<KvCache> cache;
     int layer;
@@ -40,6 +49,16 @@ struct AttentionSpec {
     float growth = 0;
     int growth_period = 1;
 };
+
+struct TextAttentionSpec {
+    int query_heads, kv_heads, head_dim;
+    int behind, ahead;
+    float scale;
+    std::optional<Norm> query_norm, key_norm, value_norm;
+    std::vector<float> distance_biases;  // or empty
+};
+
+enum class PoolingMode { cls, lasttoken, max, mean, mean_sqrt_len_tokens, weightedmean };
 
 struct DeltaNetSpec {
     std::shared_ptr<StateCache> cache;
@@ -56,7 +75,8 @@ struct MoeSpec {
 };
 
 void embed(Program& program, MatrixRef table, float scale, int first_id, BufferRef output);
-void embed_positions(Program& program, MatrixRef table, BufferRef output);
+void embed_positions(Program& program, MatrixRef table, BufferRef output, int padding_id = -1);
+void embed_types(Program& program, MatrixRef table, BufferRef output);
 void norm(Program& program, Scope scope, BufferRef input, Norm norm, BufferRef output);
 // The product fills the output's columns from `first` on.
 void linear(Program& program, Scope scope, BufferRef input, MatrixRef matrix, BufferRef output,
@@ -75,6 +95,9 @@ void rotary_angles(Program& program, std::vector<float> frequencies, float scale
 // `angles` may be null.
 void attention(Program& program, BufferRef input, BufferRef angles, AttentionSpec spec,
                BufferRef output);
+void text_attention(Program& program, BufferRef input, BufferRef angles, TextAttentionSpec spec,
+                    BufferRef output);
+void pool(Program& program, BufferRef input, std::vector<PoolingMode> modes, BufferRef output);
 void convolve(Program& program, BufferRef input, std::shared_ptr<StateCache> cache, int layer,
               std::vector<float> taps, BufferRef output);
 void delta_net(Program& program, BufferRef input, DeltaNetSpec spec, BufferRef output);

@@ -27,11 +27,26 @@ void embed(Program& program, MatrixRef table, float scale, int first_id, BufferR
     });
 }
 
-void embed_positions(Program& program, MatrixRef table, BufferRef output) {
+void embed_positions(Program& program, MatrixRef table, BufferRef output, int padding_id) {
     check_table(program, *table, output);
-    program.limits.positions = std::min(program.limits.positions, table->spec().rows);
+    check(padding_id >= -1, "the padding id is negative");
+    program.limits.positions = std::min(program.limits.positions, table->spec().rows - 1 - padding_id);
     program.add_row_op(Scope::tokens, [=, &program](int row) {
-        table->read_row(program.rows[row].position, output->row(row));
+        const auto& [token_id, position, sequence] = program.rows[row];
+        const int* ids = sequence->token_ids.data();
+        const int skipped = padding_id < 0 ? 0 : std::count(ids, ids + row - sequence->first_row, padding_id);
+        table->read_row(padding_id + (token_id == padding_id ? 0 : 1 + position - skipped), output->row(row));
+    });
+}
+
+void embed_types(Program& program, MatrixRef table, BufferRef output) {
+    check_table(program, *table, output);
+    const int width = output->width;
+    std::vector<float> types(2 * width);
+    for (int type : {0, 1}) table->read_row(std::min(type, table->spec().rows - 1), &types[type * width]);
+    program.add_row_op(Scope::tokens, [=, &program](int row) {
+        const int start = program.rows[row].sequence->second_type_start;
+        std::copy_n(&types[(start > 0 && program.rows[row].position >= start) * width], width, output->row(row));
     });
 }
 

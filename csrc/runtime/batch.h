@@ -17,6 +17,7 @@ struct Sequence {
     std::vector<int> pages, window_pages;  // both from position 0 on
     int state_slot;
     int adapter = -1;   // its slot in each matrix that has adapters
+    int second_type_start = 0, first_pooled = 0;
     int first_row = 0;  // in the batch
 };
 

@@ -125,7 +125,7 @@ def write_model(folder, config, dtype=torch.bfloat16, **save_options):
     (folder / "config.json").write_text(json.dumps(config))
     model_class = getattr(transformers, config["architectures"][0])
     model = model_class(model_class.config_class.from_pretrained(folder))
-    _randomize(model)
+    randomize(model)
     model.to(dtype).save_pretrained(folder, **save_options)
     (folder / "config.json").write_text(json.dumps(config))
     return reference_logprobs(folder)
@@ -140,7 +140,7 @@ def reference_logprobs(folder, token_ids=PROMPT):
         return model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1).numpy()
 
 
-def _randomize(model):
+def randomize(model):
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
         if name.endswith(("bias", "A_log")):

@@ -52,6 +52,9 @@ class ServerArgs:
     served_model_name: str | None = _model(
         None, "the model's name in the API (default: its path)", metavar="NAME"
     )
+    is_embedding: bool = _model(
+        False, "embed with a model that would generate, by the state of a text's last token"
+    )
     quantization: Literal["int8", "int4"] | None = _model(
         None, "quantize the weights while loading (default: use them as they are)"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from treadle.backends.interface import Model, Packer
 from treadle.messages import TokenizedRequest, TokenLogprob
@@ -25,6 +25,8 @@ class Span:
     window_pages: list[int] = field(default_factory=list)
     state_slot: int = -1
     adapter: int = -1  # its slot
+    second_type_start: int = 0  # these two are as in `PoolingOptions`
+    first_pooled: int = 0
 
 
 @dataclass(slots=True)
@@ -46,6 +48,16 @@ class Pools:
     window_pages: int = 0
     state_slots: int = 0
     kv_dtype: str = "float16"  # on the CPU back end
+
+
+class Task(NamedTuple):
+    """What the model is run for."""
+
+    pools: bool = False  # it gives `pooled` rows, and no logits
+    whole_rows: int = 0  # one pass must hold so many, as a text cannot be cut
+
+
+GENERATION = Task()
 
 
 class Backend(Protocol):
@@ -79,6 +91,9 @@ class Backend(Protocol):
 
     def logits(self, first: int, count: int) -> None:
         """Compute the logits of these of the wanted rows."""
+
+    def pooled(self, first: int, count: int) -> list[bytes]:
+        """If the task `pools`: what it makes of these of the wanted rows, as float32."""
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         """Draw from those logits, a row each. The returned function waits for the results.

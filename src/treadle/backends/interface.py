@@ -134,6 +134,9 @@ class Attention:
     # Queries are multiplied by `1 + growth * ln(1 + position // growth_period)`.
     growth: float = 0.0
     growth_period: int = 1
+    # Within whole texts only: `[heads, 2 n + 1]`, added to the scores by the query's position less
+    # the key's, from `-n` to `n`. Farther keys get the outermost.
+    distance_biases: Vector | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,8 +176,14 @@ class Ops(Protocol):
     def embed(self, table: Matrix, scale: float = 1.0, first_id: int = 0) -> Activations:
         """`table[token_id - first_id] * scale`, or zeros where the table has no such row."""
 
-    def embed_positions(self, table: Matrix) -> Activations:
-        """`table[position]`"""
+    def embed_positions(self, table: Matrix, padding_id: int = -1) -> Activations:
+        """`table[padding_id + 1 + position]`
+
+        In a whole text, a token with that id gets `table[padding_id]`, and is not counted.
+        """
+
+    def embed_types(self, table: Matrix) -> Activations:
+        """Row 0, or from the span's `second_type_start` on, row 1 if the table has one."""
 
     def norm(
         self, x: Activations, residual: Activations | None, norm: Norm
@@ -193,6 +202,7 @@ class Ops(Protocol):
         The result is as wide as q, and is multiplied by `sigmoid(gate)`.
 
         A "shared" layer gets `x = [q | gate]`, writes nothing, and reads its source's cache.
+        A layer of the kind "none" attends within each span, as far as its `LayerCache` says.
         """
 
     def convolve(self, x: Activations, layer: int, taps: Vector) -> Activations:
@@ -246,6 +256,9 @@ class Ops(Protocol):
     def take_rows(self, x: Activations) -> Activations:
         """Keep the rows whose logits are wanted. Only ops that work row by row may follow."""
 
+    def pool(self, x: Activations, modes: Sequence[PoolingMode]) -> Activations:
+        """Like `take_rows`, but a wanted row stands for its span, from `first_pooled` on."""
+
     def all_reduce(self, x: Activations) -> Activations:
         """The sum over this stage's ranks. It may overwrite `x`, and on one rank it is `x`."""
 
@@ -270,3 +283,6 @@ class Model(Protocol):
 
     def logits(self, ops: Ops, hidden: Activations) -> Activations:
         """The logits over the whole vocabulary. Only the last stage has them."""
+
+    def pooled(self, ops: Ops, hidden: Activations) -> Activations:
+        """In place of logits, if the model embeds or classifies."""

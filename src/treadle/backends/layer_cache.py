@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+LONGEST_TEXT = 2**16  # that is read in one pass
+WIDEST_TEXT_HEAD = 512
+
 
 @dataclass(frozen=True)
 class LayerCache:
@@ -10,10 +13,10 @@ class LayerCache:
 
     A "shared" layer keeps nothing, and repeats the heads, width and window of its source.
     In a "recurrent" one, `kv_heads` and `head_dim` describe the keys. With a `head_dim` of 0, it
-    is only a convolution over the values.
+    is only a convolution over the values. With "none", it attends within whole texts.
     """
 
-    kind: Literal["full", "window", "recurrent", "shared"]
+    kind: Literal["full", "window", "recurrent", "shared", "none"]
     kv_heads: int
     head_dim: int
     window: int = 0  # the positions that a token sees, its own included; 0 is all
@@ -21,6 +24,8 @@ class LayerCache:
     value_heads: int = 0  # these three are for "recurrent"
     value_dim: int = 0
     conv_taps: int = 0
+    behind: int = 0  # these two are for "none": how many other positions a token sees each way
+    ahead: int = 0
 
     @property
     def conv_columns(self) -> int:

@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
 import re
+from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from treadle.checkpoint import hub
 from treadle.checkpoint.gguf.header import STORED_HEADER
 from treadle.checkpoint.json_file import read_json
 from treadle.checkpoint.parts import Part
+from treadle.checkpoint.sentence_transformers import MODULES, stage_files
 from treadle.errors import ConfigError, ModelError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -23,6 +25,7 @@ METADATA_FILES = (
     "chat_template.jinja",
     TOOL_TEMPLATE,
     WEIGHT_INDEX,
+    MODULES,
 )
 _REPO_AND_QUANT = re.compile(rf"({hub.REPO_ID}):(.+)")
 
@@ -54,7 +57,12 @@ def _find_metadata(model_path: str, revision: str | None) -> Path:
         return path if (path / "config.json").exists() else _lone_gguf(model_path) or path
     if not re.fullmatch(hub.REPO_ID, model_path):
         raise ModelError(f"{model_path!r} is neither a folder nor a hub id")
-    return _cached_snapshot(model_path, revision) or _download_metadata(model_path, revision)
+    folder = _cached_snapshot(model_path, revision) or _download_metadata(model_path, revision)
+    if not (folder / STORED_HEADER).exists():
+        names = stage_files(folder) + ["vocab.txt"] * (not (folder / "tokenizer.json").exists())
+        if unknown := _unknown(folder, names):
+            hub.download(model_path, folder.name, unknown)
+    return folder
 
 
 def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
@@ -64,7 +72,12 @@ def fetch_weights(model_path: str, revision: str | None = None) -> list[Path]:
         from treadle.checkpoint.gguf.folder import SOURCE, weight_files
 
         return weight_files(read_json(folder / SOURCE))
-    names, missing = _weight_names(folder)
+    return fetch_files(model_path, folder, _weight_names(folder)[0])
+
+
+def fetch_files(model_path: str, folder: Path, names: list[str]) -> list[Path]:
+    """These safetensors files of the model whose small files are in the folder."""
+    missing = [name for name in names if not (folder / name).is_file()]
     if missing and not user_path(model_path).is_dir():
         hub.download(model_path, folder.name, missing)  # a snapshot is named after its commit
     for name in names:
@@ -145,8 +158,16 @@ def _download_metadata(repo: str, revision: str | None) -> Path:
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     snapshot = hub.snapshot_folder(repo, revision)
     present = {name for name in (*METADATA_FILES, SINGLE_WEIGHT_FILE) if (snapshot / name).exists()}
-    unknown = {name for name in set(METADATA_FILES) - present if not hub.is_absent(snapshot, name)}
+    unknown = _unknown(snapshot, METADATA_FILES)
     # Another program may have cached a whole model without noting which files it lacks.
     if present & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}:
         unknown -= {"special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE, WEIGHT_INDEX}
+    # A model with settings for generating needs no network to learn that it does not embed.
+    if "generation_config.json" in present:
+        unknown -= {MODULES}
     return snapshot if present and not unknown else None
+
+
+def _unknown(snapshot: Path, names: Iterable[str]) -> set[str]:
+    """Those that are neither here nor known to be absent."""
+    return {it for it in names if not ((snapshot / it).exists() or hub.is_absent(snapshot, it))}

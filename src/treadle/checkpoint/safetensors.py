@@ -65,13 +65,16 @@ class Checkpoint:
     def __init__(self, files: Iterable[Path | Part]) -> None:
         self.entries: dict[str, tuple[Path, int, _Entry]] = {}
         for file in files:
-            path = Path(file.name) if isinstance(file, Part) else file
-            try:
-                part = file if isinstance(file, Part) else Part.local(file)
-                data_start, entries = _read_header(part)
-            except (OSError, ValueError, msgspec.MsgspecError) as error:
-                raise ModelError(f"cannot read {path}: {error}") from None
-            self.entries |= {name: (path, data_start, entry) for name, entry in entries.items()}
+            self.add(file)
+
+    def add(self, file: Path | Part, prefix: str = "") -> None:
+        path = Path(file.name) if isinstance(file, Part) else file
+        try:
+            part = file if isinstance(file, Part) else Part.local(file)
+            data_start, entries = _read_header(part)
+        except (OSError, ValueError, msgspec.MsgspecError) as error:
+            raise ModelError(f"cannot read {path}: {error}") from None
+        self.entries |= {prefix + name: (path, data_start, it) for name, it in entries.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

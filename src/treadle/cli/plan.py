@@ -45,7 +45,9 @@ def build_parser() -> Parser:
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = ServerArgs.from_cli_args(args)
-    model = fetch_supported_config(server_args.model_path, server_args.revision)
+    model = fetch_supported_config(
+        server_args.model_path, server_args.revision, server_args.is_embedding
+    )
     if not args.memory_gb:
         _check_what_serving_needs_here(server_args)
     server_args = choose_backend(server_args, model, runs_here=not args.memory_gb)

@@ -59,7 +59,7 @@ class TokenizerManager:
         self.server_args = server_args
         self.port_args = port_args
         folder = fetch_metadata(server_args.model_path, server_args.revision)
-        self.model_config = config = load_model_config(folder)
+        self.model_config = config = load_model_config(folder, server_args.is_embedding)
         self.tokenizer = Tokenizer(folder)
         self.context_length = server_args.context_length or config.max_context_length
         self.eos_token_ids = end_token_ids(

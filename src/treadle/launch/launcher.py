@@ -114,7 +114,7 @@ def _prepare(
         from treadle.telemetry.trace_settings import check_trace_settings
 
         check_trace_settings(args.otlp_traces_endpoint)
-    model_config = fetch_supported_config(args.model_path, args.revision)
+    model_config = fetch_supported_config(args.model_path, args.revision, args.is_embedding)
     if (header := model_config.raw.gguf) and not header.files[0].endswith(args.model_path):
         logger.info("Reading %s", header.files[0])
     if args.preferred_sampling_params:

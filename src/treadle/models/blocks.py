@@ -25,7 +25,7 @@ def head_columns(heads: range, width: int, start: int = 0) -> range:
 
 
 class SelfAttention:
-    """Causal attention, with the heads, window and RoPE that `config.json` gives this layer."""
+    """Attention, with the heads, window and RoPE that `config.json` gives this layer."""
 
     def __init__(
         self,
@@ -47,6 +47,9 @@ class SelfAttention:
         self._input = weights.pack(*parts, *([gate.rows(queries)] if gate else []), min_bits=8)
         self._output = weights.pack_share(output, queries)
         self._index = weights.cache_index
+        if layer.cache.kind == "none" and (gate or options.keys() & {"sinks", "growth"}):
+            name = weights.config.raw.name
+            raise ModelError(f"{name}'s layers can only be causal, and pooled at the end")
         self._attention = Attention(
             len(heads),
             width**-0.5 if scale is None else scale,

@@ -14,6 +14,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Settings(dict[str, Any]):
     """Keys, read with errors that name them. Of a multimodal model, those of its text part."""
 
+    file = "config.json"
     gguf: Header | None = None  # if they come from a GGUF file
     origin: tuple[str, str | None] | None = None  # the model's path and revision, if they are known
 
@@ -24,30 +25,30 @@ class Settings(dict[str, Any]):
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._required(key, default)
         if type(value) is not int or value < least:
-            raise ModelError(f"{key} in config.json must be an integer from {least}, not {value!r}")
+            raise ModelError(f"{key} in {self.file} must be an integer from {least}, not {value!r}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._required(key, default)
         if type(value) not in (int, float) or not 0 <= value < float("inf"):
-            raise ModelError(f"{key} in config.json must be a number from 0, not {value!r}")
+            raise ModelError(f"{key} in {self.file} must be a number from 0, not {value!r}")
         return float(value)
 
     def table(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise ModelError(f"{key} in config.json must be an object, not {value!r}")
+            raise ModelError(f"{key} in {self.file} must be an object, not {value!r}")
         return without_nulls(value)
 
     def sequence(self, key: str) -> list[Any]:
         value = self.get(key, [])
         if not isinstance(value, list):
-            raise ModelError(f"{key} in config.json must be a list, not {value!r}")
+            raise ModelError(f"{key} in {self.file} must be a list, not {value!r}")
         return value
 
     def _required(self, key: str, default: object) -> Any:
         if key not in self and default is None:
-            raise ModelError(f"{self.name} is not supported: config.json has no {key}")
+            raise ModelError(f"{self.name} is not supported: {self.file} has no {key}")
         return self.get(key, default)
 
 
@@ -78,6 +79,11 @@ class Dense:
     has_bias: bool = True
     activation: Activation | None = None
     has_residual: bool = False
+
+    @property
+    def folder(self) -> str:
+        """With its slash, if the tensors have a file of their own."""
+        return self.module[: self.module.rfind("/") + 1]
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,15 @@ class ModelConfig:
         """Of how many tokens one reaches a given expert. It is 1 for a dense model."""
         experts = max(layer.experts for layer in self.layers)
         return experts // self.raw.size("num_experts_per_tok") if experts else 1
+
+    @property
+    def usual_context_length(self) -> int:
+        return self.pooling.usual_length if self.pooling else self.max_context_length
+
+    @property
+    def reads_whole_texts(self) -> bool:
+        """Whether a text must be computed in one pass, which leaves nothing in a cache."""
+        return self.layers[0].cache.kind == "none"
 
     @property
     def layer_caches(self) -> list[LayerCache]:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from treadle.backends.interface import Activations, Norm, Ops, StoredTensor
 from treadle.checkpoint.tensors import take_rows
 from treadle.errors import ModelError
-from treadle.models.config import ModelConfig
+from treadle.models.config import SLIDING, Dense, ModelConfig
 from treadle.models.rope import make_rope
 from treadle.models.weights import Projection, Weights, activation_of
 
@@ -47,6 +47,10 @@ class Stream:
         self._sum = self.ops.add(pending, self._sum)
         return self._sum
 
+    def normalize(self, norm: Norm) -> None:
+        """Replace the sum by its norm."""
+        self._sum = self.read(norm)
+
     def scale(self, factor: float) -> None:
         """Multiply the sum by `factor`. It must come straight after `add`."""
         self._sum, self._pending = self.ops.add(self._pending, self._sum, factor), None
@@ -62,13 +66,14 @@ class Stream:
 
 Block = Callable[[Stream, Activations], Activations]
 Layer = Callable[[Stream], None]
+RowOp = Callable[[Ops, Activations], Activations]
 
 
 @dataclass(frozen=True)
 class PreNormLayer:
     """The usual layer: each of two blocks reads a norm of the stream, and adds to it."""
 
-    mixer_norm: Norm
+    mixer_norm: Norm | None
     mixer: Block
     mlp_norm: Norm
     mlp: Block
@@ -93,6 +98,7 @@ class Table:
 class Decoder:
     """One rank's part of a causal language model. An architecture adds `layer`."""
 
+    prefixes: ClassVar[tuple[str, ...]] = tuple(_LAYOUTS)  # under which its tensors may lie
     table_name: ClassVar[str] = "embed_tokens"
     layers_name: ClassVar[str] = "layers"
     norm_offset: ClassVar[float] = 0.0  # added to the stored weights of every norm
@@ -103,19 +109,18 @@ class Decoder:
     def check(cls, config: ModelConfig) -> None:
         """Raise `ModelError` for settings that would change the maths and are not implemented."""
         activation_of(config)
-        if not config.raw.get("is_causal", True):
-            raise ModelError("is_causal: false is not supported: it is for embeddings")
-        if config.raw.get("use_bidirectional_attention") in (True, "all"):
-            raise ModelError("use_bidirectional_attention is not supported: it is for embeddings")
+        has_window = any(layer.layer_type == SLIDING for layer in config.layers)
+        if has_window and not config.raw.get("is_causal", True):
+            raise ModelError("is_causal: false is not supported together with a sliding window")
         for layer in set(config.layers):
             if layer.cache.kind != "recurrent":
                 make_rope(config, layer, config.max_context_length)
 
     def __init__(self, weights: Weights) -> None:
         self.config, self.shard = weights.config, weights.shard
-        found = (p for p in _LAYOUTS if self._holds_model(replace(weights, prefix=p)))
+        found = (p for p in self.prefixes if self._holds_model(replace(weights, prefix=p)))
         offset = 0.0 if self.config.raw.gguf else self.norm_offset  # the converter has added it
-        self.weights = replace(weights, prefix=next(found, "model."), norm_offset=offset)
+        self.weights = replace(weights, prefix=next(found, self.prefixes[0]), norm_offset=offset)
         self._load_vocabulary()
         layers = self.weights.under(self.layers_name)
         self._layers = layers.each(
@@ -124,14 +129,27 @@ class Decoder:
             self._layer_kind,
         )
         if self.shard.is_last_stage:
-            self._norm = self.final_norm(self.weights)
+            self._norm, pooling = self.final_norm(self.weights), self.config.pooling
+            self._dense = [self.dense(weights, it) for it in pooling.dense] if pooling else []
 
     def layer(self, weights: Weights) -> Layer:
         """Load the layer `weights.index`."""
         raise NotImplementedError
 
-    def final_norm(self, weights: Weights) -> Norm:
+    def final_norm(self, weights: Weights) -> Norm | None:
         return weights.norm("norm")
+
+    def dense(self, weights: Weights, dense: Dense) -> RowOp:
+        """Load a layer that follows pooling. Every rank has all of it, unrounded."""
+        shape = dense.outputs, dense.inputs
+        projection = weights.projection(dense.module, *shape, bias=dense.has_bias)
+        matrix = weights.pack(projection, activation=dense.activation, min_bits=16)
+        if not dense.has_residual:
+            return lambda ops, x: ops.linear(x, matrix)
+        if dense.inputs == dense.outputs:
+            return lambda ops, x: ops.add(ops.linear(x, matrix), x)
+        skip = weights.pack(weights.projection(f"{dense.folder}residual", *shape), min_bits=16)
+        return lambda ops, x: ops.add(ops.linear(x, matrix), ops.linear(x, skip))
 
     def needs_table(self) -> bool:
         """Whether this stage looks up token embeddings."""
@@ -145,15 +163,24 @@ class Decoder:
         return Stream(ops, self.embed(ops) if first else ops.receive(self.config.hidden_size))
 
     def forward(self, ops: Ops) -> Activations | None:
-        stream = self.start(ops)
+        stream, modes = self.start(ops), self.config.pooling.modes if self.config.pooling else ()
+        takes_one_row = modes in ((), ("cls",), ("lasttoken",))
         for number, layer in enumerate(self._layers, 1):
-            stream.in_last_layer = self.shard.is_last_stage and number == len(self._layers)
+            is_last = self.shard.is_last_stage and number == len(self._layers)
+            stream.in_last_layer = is_last and takes_one_row
             layer(stream)
         if not self.shard.is_last_stage:
             ops.send(stream.read())
             return None
         hidden = stream.read(self._norm)
+        if not takes_one_row:
+            return ops.pool(hidden, modes)
         return hidden if stream.is_narrowed else ops.take_rows(hidden)
+
+    def pooled(self, ops: Ops, hidden: Activations) -> Activations:
+        for dense in self._dense:
+            hidden = dense(ops, hidden)
+        return hidden
 
     def logits(self, ops: Ops, hidden: Activations) -> Activations:
         logits = ops.linear(hidden, self._head.matrix)
@@ -173,6 +200,10 @@ class Decoder:
         config, weights, source = self.config, self.weights, self.weights.source
         shape = (config.vocab_size, config.hidden_size)
         table_name = f"{weights.prefix}{self.table_name}.weight"
+        if config.pooling:
+            if self.needs_table():
+                self.table = Table(weights, source.tensor(table_name, *shape))
+            return
         head_name = _LAYOUTS[weights.prefix]
         if config.tied_embeddings and head_name not in source:
             head_name = table_name

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from treadle.backends.layer_cache import LayerCache
+from treadle.backends.interface import PoolingMode
+from treadle.backends.layer_cache import LONGEST_TEXT, WIDEST_TEXT_HEAD, LayerCache
 from treadle.errors import ModelError
-from treadle.models.config import FULL, SLIDING, LayerShape, Settings, without_nulls
+from treadle.models.config import FULL, SLIDING, Dense, LayerShape, Settings, without_nulls
 from treadle.models.decoder import Decoder
 from treadle.models.gguf_format import GgufFormat
 
@@ -33,6 +34,12 @@ class Family:
     spellings: ClassVar[dict[str, str]] = {}  # its own keys, and the usual ones that they stand for
     gguf: ClassVar[GgufFormat | None] = None
     implements: ClassVar[tuple[str, ...]] = ()  # of the keys in `_NEUTRAL`
+    # How its architectures may end, besides those of a bare model and of a classifier.
+    other_architectures: ClassVar[tuple[str, ...]] = (
+        "ForCausalLM",
+        "ForConditionalGeneration",
+        "LMHeadModel",
+    )
 
     def check(self, raw: Settings) -> None:
         """Refuse a key that its own decoder would pass over, though it changes the maths."""
@@ -58,6 +65,27 @@ class Family:
 
     def complete(self, raw: Settings) -> None:
         """Set the keys that follow from others, such as `layer_types`."""
+
+    def sees_ahead(self, raw: Settings) -> bool:
+        """Whether tokens see later ones. A window then reaches half its size each way."""
+        is_two_way = raw.get("use_bidirectional_attention") in (True, "all")
+        return is_two_way or not raw.get("is_causal", True)
+
+    def classifier(self, raw: Settings, labels: int) -> tuple[PoolingMode, tuple[Dense, ...]]:
+        """The head of its `ForSequenceClassification` architecture."""
+        return "lasttoken", (Dense("score", raw.size("hidden_size"), labels, has_bias=False),)
+
+    def text_layers(self, raw: Settings) -> tuple[LayerShape, ...]:
+        """The layers, where each text is read whole."""
+        layers, sees_ahead = [], self.sees_ahead(raw)
+        for layer in self.layers(raw, 2 * LONGEST_TEXT):
+            cache, window = layer.cache, layer.cache.window or 2 * LONGEST_TEXT
+            if cache.kind not in ("full", "window") or cache.head_dim > WIDEST_TEXT_HEAD:
+                raise ModelError(f"{raw.name}'s layers can only be causal, and pooled at the end")
+            behind, ahead = (window // 2, window // 2) if sees_ahead else (window - 1, 0)
+            cache = replace(cache, kind="none", window=0, behind=behind, ahead=ahead)
+            layers.append(replace(layer, cache=cache))
+        return tuple(layers)
 
     def layers(self, raw: Settings, max_context_length: int) -> tuple[LayerShape, ...]:
         count, types = raw.size("num_hidden_layers"), raw.sequence("layer_types")

@@ -7,7 +7,12 @@ from functools import partial
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.dummy import DummyCheckpoint
 from treadle.checkpoint.gguf.reader import GgufCheckpoint, open_in
-from treadle.checkpoint.model_files import fetch_weights
+from treadle.checkpoint.model_files import (
+    SINGLE_WEIGHT_FILE,
+    fetch_files,
+    fetch_metadata,
+    fetch_weights,
+)
 from treadle.checkpoint.safetensors import Checkpoint, TensorSource
 from treadle.models.adapters import Adapters
 from treadle.models.config import ModelConfig
@@ -27,8 +32,14 @@ def open_checkpoint(config: ModelConfig, model_path: str, revision: str | None) 
     if scheme := quantization_scheme(config):
         from treadle.checkpoint.quantized.reader import QuantizedCheckpoint  # with numpy
 
-        return QuantizedCheckpoint(files, scheme)
-    return Checkpoint(files)
+        checkpoint: Checkpoint = QuantizedCheckpoint(files, scheme)
+    else:
+        checkpoint = Checkpoint(files)
+    for dense in config.pooling.dense if config.pooling else ():
+        if dense.folder:
+            metadata, name = fetch_metadata(model_path, revision), dense.folder + SINGLE_WEIGHT_FILE
+            checkpoint.add(fetch_files(model_path, metadata, [name])[0], dense.folder)
+    return checkpoint
 
 
 def model_builder(

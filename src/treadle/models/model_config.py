@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from treadle.backends.layer_cache import LONGEST_TEXT
 from treadle.checkpoint.gguf.header import Header, VocabularyError
 from treadle.checkpoint.json_file import read_json
 from treadle.checkpoint.model_files import fetch_metadata
@@ -10,13 +11,16 @@ from treadle.errors import ModelError
 from treadle.models.config import FULL, SLIDING, Settings, without_nulls
 from treadle.models.config import ModelConfig as ModelConfig
 from treadle.models.family import head_dim, identity_of
+from treadle.models.pooling import read_pooling
 from treadle.models.registry import architecture_for, check_supported, family_for, gguf_format_for
 
 _ROPE_NUMBERS = {"rope_theta", "factor", "low_freq_factor", "high_freq_factor", "attention_factor"}
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def fetch_supported_config(model_path: str, revision: str | None = None) -> ModelConfig:
+def fetch_supported_config(
+    model_path: str, revision: str | None = None, is_embedding: bool = False
+) -> ModelConfig:
     """The config of a model that can be served. An unknown architecture is the first error."""
     try:
         folder = fetch_metadata(model_path, revision)
@@ -24,13 +28,13 @@ def fetch_supported_config(model_path: str, revision: str | None = None) -> Mode
         gguf_format_for(error.header)
         raise
     architecture_for(identity_of(_stored_settings(folder)[0]))
-    config = load_model_config(folder)
+    config = load_model_config(folder, is_embedding)
     config.raw.origin = model_path, revision
     check_supported(config)
     return config
 
 
-def load_model_config(folder: Path) -> ModelConfig:
+def load_model_config(folder: Path, is_embedding: bool = False) -> ModelConfig:
     """Read `config.json` and `generation_config.json`."""
     stored, header = _stored_settings(folder)
     generation = without_nulls(read_json(folder / "generation_config.json", optional=True))
@@ -39,7 +43,11 @@ def load_model_config(folder: Path) -> ModelConfig:
     raw.gguf = header
     rope = {layer_type: _rope_settings(raw, layer_type) for layer_type in (FULL, SLIDING)}
     max_context_length = _max_context_length(raw, rope[FULL])
-    layers = family.layers(raw, max_context_length)
+    pooling = read_pooling(folder, raw, family, min(max_context_length, LONGEST_TEXT), is_embedding)
+    if pooling and (family.sees_ahead(raw) or pooling.modes != ("lasttoken",)):
+        layers, max_context_length = family.text_layers(raw), min(max_context_length, LONGEST_TEXT)
+    else:
+        layers = family.layers(raw, max_context_length)
     files = (generation, stored, raw.table("text_config"))
     eos_ids = [id_ for source in files for id_ in _eos_token_ids(source)] or _eos_token_ids(raw)
     return ModelConfig(
@@ -60,6 +68,7 @@ def load_model_config(folder: Path) -> ModelConfig:
         raw=raw,
         suppress_tokens=_suppressed(generation, "suppress_tokens", raw),
         begin_suppress_tokens=_suppressed(generation, "begin_suppress_tokens", raw),
+        pooling=pooling,
     )
 
 

@@ -14,9 +14,9 @@ from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Decoder
 from treadle.models.family import Family
 from treadle.models.gguf_format import GgufFormat
+from treadle.models.pooling import has_no_head_for_tokens
 
 ENTRY_POINT_GROUP = "treadle.models"
-_GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _registered: dict[str, type[Decoder]] = {}
 
 
@@ -58,10 +58,18 @@ def architecture_for(raw: Settings) -> type[Decoder]:
     known = {name: family.decoder for name, family in _families().items() if name}
     name = _base_type(raw["model_type"])
     architecture = _registered.get(name) or _installed(name) or known.get(name)
-    if not architecture or (raw["architecture"] and not raw["architecture"].endswith(_GENERATING)):
+    if not architecture:
         raise ModelError(
-            f"{raw.name} is not supported; Treadle runs causal language models "
+            f"{raw.name} is not supported; Treadle runs models "
             f"of the types: {', '.join(known | _registered)}"
+        )
+    endings = family_for(name).other_architectures
+    if raw["architecture"] and not (
+        raw["architecture"].endswith(endings) or has_no_head_for_tokens(raw)
+    ):
+        raise ModelError(
+            f"{raw.name} is not supported; of the type {name}, Treadle runs the bare model, "
+            f"ForSequenceClassification and {endings[0]}"
         )
     return architecture
 

@@ -22,22 +22,27 @@ from treadle.checkpoint import tensors
 from treadle.checkpoint.safetensors import TensorSource
 from treadle.errors import ModelError
 from treadle.models.adapters import Adapters, Origin
-from treadle.models.config import LayerShape, ModelConfig
+from treadle.models.config import LayerShape, ModelConfig, Settings
 from treadle.models.shard import Shard
 
 T = TypeVar("T")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
 
 def activation_of(config: ModelConfig) -> Activation:
-    name = str(config.raw.get("hidden_act", "silu"))
-    if name not in _ACTIVATIONS:
-        raise ModelError(f"hidden_act {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
+    return activation_named(config.raw, "hidden_act", "silu")
+
+
+def activation_named(raw: Settings, key: str, default: str) -> Activation:
+    if (name := str(raw.get(key, default))) not in _ACTIVATIONS:
+        raise ModelError(f"{key} {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
@@ -107,11 +112,13 @@ class Weights:
     def norm(self, module: str, size: int | None = None, *, bias: bool = False) -> Norm:
         """An RMS norm, or with a bias a layer norm. It spans the hidden size unless told."""
         size = size or self.config.hidden_size
-        weight = self.values(f"{module}.weight", size)
+        is_old = f"{module}.weight" not in self and f"{module}.gamma" in self  # from TensorFlow
+        names = ("gamma", "beta") if is_old else ("weight", "bias")
+        weight = self.values(f"{module}.{names[0]}", size)
         return Norm(
             self.vector((w + self.norm_offset for w in weight) if self.norm_offset else weight),
             self.config.norm_eps,
-            self.vector(self.values(f"{module}.bias", size)) if bias else None,
+            self.vector(self.values(f"{module}.{names[1]}", size)) if bias else None,
         )
 
     def projection(

@@ -17,7 +17,7 @@ from treadle.args.server_args import Args, ServerArgs
 from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 from treadle.errors import ConfigError, install_hint
 from treadle.models.model_config import ModelConfig
-from treadle.planner.footprint import default_kv_dtype, has_quantized_file
+from treadle.planner.footprint import default_kv_dtype, has_quantized_file, whole_rows
 from treadle.units import GIB
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
     if args.backend == "torch" and args.dtype == "auto":
         half = "float16" if model.dtype == "float16" else "bfloat16"
         args.dtype = half if args.device == "cuda" else "float32"  # type: ignore[assignment]
-    if args.backend == "cpu" and args.kv_cache_dtype == "auto":
+    if args.backend == "cpu" and args.kv_cache_dtype == "auto" and not model.reads_whole_texts:
         args.kv_cache_dtype = default_kv_dtype(args, model)
     if is_cpu_implied and _may_have_gpu():
         logger.warning("using the CPU back end, not the GPU, as only it has %s", cpu_only[0])
@@ -119,7 +119,9 @@ def working_bytes(args: ServerArgs, model: ModelConfig) -> int:
         + 4 * layer.heads * layer.cache.head_dim
         for layer in model.layers
     )
-    activations = GPU_FORWARD_ROWS * 3 * (4 * model.hidden_size + widest)
+    activations = (
+        max(GPU_FORWARD_ROWS, whole_rows(args, model)) * 3 * (4 * model.hidden_size + widest)
+    )
     sampling = GPU_LOGIT_ROWS * model.vocab_size * 80  # the logits, their copies and a sort
     libraries = GIB * (2 if args.tp_size * args.pp_size > 1 else 1)  # cuBLAS, graphs and NCCL
     return activations * (4 if args.dtype == "float32" else 2) + sampling + libraries

@@ -44,6 +44,8 @@ class DryRun:
         return name in self._source
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
+        if "/" in name:  # a stage's file, which is not opened
+            return _Blank("f32", shape)
         found = self._source.tensor(name, *shape)
         return found if FORMATS[found.dtype].is_quantized else _Blank(found.dtype, shape)
 

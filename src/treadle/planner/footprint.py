@@ -72,7 +72,15 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
     extra = (ranks - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
     vocabulary = max(model.vocab_size - _USUAL_VOCABULARY, 0) * _BYTES_PER_FURTHER_TOKEN
     extra += (args.tokenizer_worker_num + args.dp_size) * vocabulary
+    widest = max(2 * it.mlp_size + 4 * it.heads * it.cache.head_dim for it in model.layers)
+    extra += ranks * whole_rows(args, model) * (8 * model.hidden_size + widest) * 4
     return _ENGINE_BYTES + extra + args.uses_torch * ranks * _TORCH_BYTES
+
+
+def whole_rows(args: ServerArgs, model: ModelConfig) -> int:
+    """The most tokens in one pass, if texts cannot be cut."""
+    longest = max(args.context_length or model.usual_context_length, args.prompt_tokens_per_step)
+    return longest if model.reads_whole_texts else 0
 
 
 def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:

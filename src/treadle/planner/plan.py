@@ -5,7 +5,7 @@ A value that the user gave is kept or refused, never adjusted. A derived one is,
 
 import copy
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from treadle import system
@@ -19,6 +19,16 @@ from treadle.units import GIB, PAGE_SIZE, format_bytes, round_up
 
 _SHORTEST_CONTEXT = 2  # a token in and a token out
 _HALF = "half of the spare memory"
+_FOR_GENERATING = (
+    *("speculative_algorithm", "sampling_defaults", "preferred_sampling_params", "grpc_mode"),
+    *("default_system_prompt", "default_chat_template_kwargs", "parse_chat_markers"),
+    *("chat_template", "tool_call_parser", "reasoning_parser", "force_stream_usage"),
+    *("enable_lora", "disable_cuda_graph", "disable_overlap_schedule"),
+)
+_FOR_CACHES = (
+    *("max_total_tokens", "kv_cache_gb", "kv_cache_dtype"),
+    *("disable_radix_cache", "schedule_policy"),
+)
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,9 @@ def _plan(
     spare = (memory_bytes - weights - adapters - processes) // replicas
     if sizes.bytes(PAGE_SIZE, LEAST) > spare:
         raise ConfigError(_no_room(sizes, weights + adapters, processes, memory_bytes))
+    if model_config.reads_whole_texts:
+        memory = Memory(memory_bytes, weights, processes, 0, 0, 0, 0, 0, 0, adapters)
+        return _plan_without_caches(args, model_config, memory)
 
     pool = _given_pool(sizes, spare) or _pool_from_memory(sizes, spare)
     context = _context_length(args, model_config, pool)
@@ -162,7 +175,37 @@ def _plan(
     )
 
 
+def _plan_without_caches(args: ServerArgs, model: ModelConfig, memory: Memory) -> Plan:
+    context = _Limit(model.usual_context_length, "the model")
+    if args.context_length:
+        context = _Limit(args.context_length, "--context-length")
+    tokens = _Limit(args.max_tokens, "--max-tokens")
+    if args.max_tokens == DEFAULT_MAX_TOKENS:
+        tokens = max(_Limit(args.max_tokens, "the default"), context)
+    if tokens.value < context.value:
+        raise ConfigError(
+            f"--max-tokens {tokens.value} cannot hold a text of {context.value} tokens, which this "
+            "model reads in one step: raise it or lower --context-length"
+        )
+    texts = _Limit(tokens.value // args.tp_size * args.tp_size, "the token budget")
+    if args.max_running_requests:
+        texts = _Limit(args.max_running_requests, "--max-running-requests")
+    limits = {"max_running_requests": texts, "max_tokens": tokens, "context_length": context}
+    limits["max_total_tokens"] = _Limit(tokens.value, "the token budget, as there is no KV pool")
+    set_by = {name: limit.set_by for name, limit in limits.items()}
+    return Plan(texts.value, tokens.value, tokens.value, context.value, set_by, memory, ())
+
+
 def _check_against_model(args: ServerArgs, model: ModelConfig) -> None:
+    unused = dict.fromkeys(_FOR_GENERATING if model.pooling else (), "does not generate")
+    unused |= dict.fromkeys(_FOR_CACHES if model.reads_whole_texts else (), "keeps no KV")
+    for field in fields(args):
+        if field.name in unused and getattr(args, field.name) not in (field.default, {}, []):
+            raise ConfigError(
+                f"{dashed(field.name)} does nothing, as the model {unused[field.name]}"
+            )
+    if args.is_embedding and not (model.pooling and not model.pooling.labels):
+        raise ConfigError("--is-embedding does nothing, as the model classifies or reranks")
     for flag, given, most, what in (
         ("--context-length", args.context_length or 0, model.max_context_length, "positions"),
         ("--tp", args.tp_size, min(layer.heads for layer in model.layers), "attention heads"),
@@ -238,7 +281,7 @@ def _pool_from_memory(sizes: PoolSizes, spare: int) -> _Limit:
     tokens, for_context = _choices(sizes, usual, _most_to_take(sizes.args, spare), spare)
     if for_context <= tokens:
         return _Limit(tokens, "the spare memory" if is_gpu else _HALF)
-    is_full = for_context >= (sizes.args.context_length or sizes.model.max_context_length)
+    is_full = for_context >= (sizes.args.context_length or sizes.model.usual_context_length)
     return _Limit(for_context, "one full context" if is_full else "the spare memory")
 
 
@@ -248,7 +291,7 @@ def _choices(sizes: PoolSizes, usual: int, most: int, utmost: int) -> tuple[int,
     largest = sizes.tokens_in(utmost, LEAST)
     if not given:
         largest = max(sizes.tokens_in(most, MODEST), round_up(largest // 2))
-    context = round_up(given or sizes.model.max_context_length)
+    context = round_up(given or sizes.model.usual_context_length)
     return sizes.balanced(usual), min(context, largest)
 
 
@@ -265,7 +308,7 @@ def _context_length(args: ServerArgs, model: ModelConfig, pool: _Limit) -> _Limi
                 f"use {pool.value} or less"
             )
         return _Limit(args.context_length, "--context-length")
-    longest = model.max_context_length
+    longest = model.usual_context_length
     if longest <= pool.value:
         return _Limit(longest, "the model")
     notice = f"context_length is {pool.value}, not the model's {longest}, as {holds}"

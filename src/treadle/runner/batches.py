@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.backends.execution import Span
+from treadle.messages import PoolingOptions
 from treadle.runner.interface import Chunk
 
 
@@ -70,11 +71,31 @@ def cut_into_batches(
         yield batch
 
 
+def pack_whole_texts(chunks: list[Chunk], max_rows: int, wants_first: bool) -> Iterator[Batch]:
+    """Each text's wanted row is its last, or else the first that is pooled."""
+    batch = Batch()
+    for index, chunk in enumerate(chunks):
+        if batch.size + chunk.end > max_rows:
+            yield batch
+            batch = Batch()
+        options = chunk.request.pooling or PoolingOptions()
+        batch.wanted_rows.append(
+            batch.size + (options.first_pooled if wants_first else chunk.end - 1)
+        )
+        batch.targets.append(Target(index, chunk.end))
+        span = Span(chunk.token_ids, adapter=chunk.request.adapter_slot)
+        span.second_type_start, span.first_pooled = options.second_type_start, options.first_pooled
+        batch.spans.append(span)
+        batch.size += chunk.end
+    yield batch
+
+
 def _predicted_positions(chunk: Chunk) -> list[range]:
     """The prompt positions to score, then the positions to sample."""
     predicted = []
     if chunk.score_from is not None:
         predicted.append(range(chunk.score_from, len(chunk.request.input_ids)))
-    if chunk.end >= len(chunk.token_ids) and chunk.request.sampling.max_new_tokens:
+    wants_last_row = chunk.request.sampling.max_new_tokens or chunk.request.pooling
+    if chunk.end >= len(chunk.token_ids) and wants_last_row:
         predicted.append(range(chunk.end, chunk.end + len(chunk.draft) + 1))
     return predicted

@@ -14,10 +14,12 @@ class CacheTraits:
 
     window: int = 0  # the widest of the window layers; 0 if there is none
     turn_end_ids: tuple[int, ...] = ()
+    reads_whole_texts: bool = False  # it keeps nothing, and a chunk must be a whole prompt
 
     @classmethod
     def of(cls, config: ModelConfig) -> Self:
-        return cls(max(cache.window for cache in config.layer_caches), config.eos_token_ids)
+        window = max(cache.window for cache in config.layer_caches)
+        return cls(window, config.eos_token_ids, config.reads_whole_texts)
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class ChunkResult:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    pooled: bytes = b""  # if the request has `pooling`, and the chunk reaches its end
     grammar_finished: bool = False  # the grammar allows nothing more: the request stops
     awaits_grammar: bool = False  # that and its next mask are not known until a `late_results`
     error: str | None = None  # this request alone has failed

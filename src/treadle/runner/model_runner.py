@@ -10,7 +10,7 @@ from treadle.args.server_args import DEFAULT_WEIGHT_CACHE_GB, ServerArgs
 from treadle.args.user_files import user_path
 from treadle.backends.counting import cache_costs
 from treadle.backends.cpu.weight_cache import WeightCache
-from treadle.backends.execution import Backend, Draw, Pools, Rules
+from treadle.backends.execution import Backend, Draw, Pools, Rules, Task
 from treadle.backends.interface import Model, Packer
 from treadle.checkpoint.hub import cache_folder
 from treadle.checkpoint.model_files import fetch_metadata
@@ -23,7 +23,7 @@ from treadle.models.loader import model_builder
 from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
 from treadle.planner.adapters import adapter_room
-from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches
+from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches, pack_whole_texts
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 from treadle.runner.load_progress import showing_progress
 from treadle.units import GIB
@@ -69,10 +69,15 @@ class ModelRunner:
         weight_cache: WeightCache | None = None,
         adapter_room: Callable[[], Adapters | None] = lambda: None,
         adapter_paths: Iterable[str] = (),
+        is_embedding: bool = False,
+        step_tokens: int = 0,
     ) -> None:
         self._adapter_room, self._adapter_paths = adapter_room, dict(enumerate(adapter_paths))
         self._folder = fetch_metadata(model_path, revision)
-        self._config = config = load_model_config(self._folder)
+        self._is_embedding = is_embedding
+        self._config = config = load_model_config(self._folder, is_embedding)
+        longest = max(context_length or config.max_context_length, step_tokens)
+        task = Task(bool(config.pooling), longest * config.reads_whole_texts)
         self._context_length = context_length
         self._shard = shard
         self.samples = shard.is_last_stage and shard.tp_rank == 0
@@ -86,7 +91,7 @@ class ModelRunner:
 
             precision = precision_of(quantization, dtype)
             self._backend = CpuBackend(
-                layers, pools, threads, precision, collectives, weight_cache=weight_cache
+                layers, pools, threads, precision, collectives, weight_cache, task
             )
         else:
             from treadle.backends.torch.backend import TorchBackend
@@ -101,13 +106,15 @@ class ModelRunner:
                 context_length=context_length or config.max_context_length,
                 max_running_requests=max_running_requests,
                 graphs=cuda_graphs and shard.pp_size == 1,
+                task=task,
             )
         self._load(config, model_path, revision, load_format)
         self.cache_traits = CacheTraits.of(config)
         self.free_tokens_per_step = self._backend.free_tokens_per_step
         self.ample_tokens_per_step = self._backend.ample_tokens_per_step * config.expert_sparsity
         self.attention_parity = _attention_parity(config)
-        self.runs_ahead = overlap and self._backend.runs_ahead and shard == _WHOLE_MODEL
+        overlap &= shard == _WHOLE_MODEL and not task.pools
+        self.runs_ahead = overlap and self._backend.runs_ahead
         self.max_steps_in_flight = 2 if self.runs_ahead else 1
         self._rules: dict[str, Rules] = {}
         self._grammars = Grammars(self._folder, config.vocab_size, config.eos_token_ids)
@@ -145,6 +152,8 @@ class ModelRunner:
             weight_cache=_weight_cache(args),
             adapter_room=partial(adapter_room, args),
             adapter_paths=args.adapters.values(),
+            is_embedding=args.is_embedding,
+            step_tokens=args.prompt_tokens_per_step,
         )
 
     def describe(self) -> dict[str, object]:
@@ -173,6 +182,11 @@ class ModelRunner:
         return self.start(chunks, self.lay_out(chunks))
 
     def lay_out(self, chunks: list[Chunk]) -> Layout:
+        if (pooling := self._config.pooling) and self._config.reads_whole_texts:
+            batches = pack_whole_texts(
+                chunks, self._backend.forward_rows, pooling.modes == ("cls",)
+            )
+            return Layout([], list(batches), [])
         return Layout(
             [StateCopy(c.restore_from, c.state_slot) for c in chunks if c.restore_from >= 0],
             list(cut_into_batches(chunks, self._backend.forward_rows, self._pending_token)),
@@ -181,8 +195,11 @@ class ModelRunner:
 
     def start(self, chunks: list[Chunk], layout: Layout) -> Callable[[], list[ChunkResult]]:
         results, pending, began = [ChunkResult() for _ in chunks], [], time.monotonic()
-        for targets in self._compute(layout):
-            if self.samples:
+        for targets, pooled in self._compute(layout):
+            if self._config.pooling:
+                for (i, _), row in zip(targets, pooled, strict=True):
+                    results[i].pooled = row
+            elif self.samples:
                 draws = [self._draw(chunks[i], position, results[i]) for i, position in targets]
                 pending.append(_Pending(targets, self._backend.sample(draws)))
         if self.runs_ahead:
@@ -196,7 +213,7 @@ class ModelRunner:
             pass
 
     def update_weights(self, model_path: str, confirm: Callable[[], None] | None = None) -> None:
-        config = load_model_config(fetch_metadata(model_path))
+        config = load_model_config(fetch_metadata(model_path), self._is_embedding)
         # The limits, the KV memory and the tokenizer workers were all set up from the old config.
         old, new = vars(self._config), vars(config)
         if names := ", ".join(k for k in old if k not in _FREE_IN_UPDATES and new[k] != old[k]):
@@ -246,8 +263,8 @@ class ModelRunner:
         """If the chunk runs ahead, a stand-in for the token that the step before is choosing."""
         return [~self._last_draws[chunk.request.key]] if chunk.end > len(chunk.token_ids) else []
 
-    def _compute(self, layout: Layout) -> Iterator[list[Target]]:
-        """Run a step. Whenever logits are ready, yield the targets of their rows."""
+    def _compute(self, layout: Layout) -> Iterator[tuple[list[Target], list[bytes]]]:
+        """Run a step. Whenever logits or pooled rows are ready, yield their targets and those."""
         backend = self._backend
         backend.begin_step()
         for source, target in layout.restores:
@@ -258,8 +275,11 @@ class ModelRunner:
                 continue
             for first in range(0, len(batch.targets), backend.logit_rows):
                 targets = batch.targets[first : first + backend.logit_rows]
-                backend.logits(first, len(targets))  # every rank of the stage takes part
-                yield targets
+                if self._config.pooling:
+                    yield targets, backend.pooled(first, len(targets))
+                else:
+                    backend.logits(first, len(targets))  # every rank of the stage takes part
+                    yield targets, []
         for source, target in layout.saves:
             backend.copy_state(source, target)
 

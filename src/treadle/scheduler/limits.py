@@ -5,6 +5,7 @@ from typing import Self
 
 from treadle.args.server_args import ServerArgs
 from treadle.errors import RequestError
+from treadle.messages import PoolingOptions
 from treadle.runner.interface import Runner
 
 
@@ -45,10 +46,12 @@ class Limits:
             runs_ahead=runner.runs_ahead,
         )
 
-    def check_prompt(self, length: int) -> None:
+    def check_prompt(self, length: int, pooling: PoolingOptions | None = None) -> None:
         """Workers check this first, but one that a plug-in changed must not jam the queue."""
         if not 0 < length <= self.context:
             raise RequestError(f"the prompt must have 1 to {self.context} tokens, not {length}")
+        if pooling and not 0 <= pooling.first_pooled < length:
+            raise RequestError("the text has no token after its prompt")
 
 
 def check_queue_room(limit: int, waiting: int, new: int, free_slots: int) -> None:

@@ -69,6 +69,7 @@ class Outbox:
             token_ids=sequence.token_ids[sequence.sent :],
             logprobs=sequence.logprobs,
             prompt_logprobs=sequence.prompt_logprobs,
+            pooled=sequence.pooled,
             cached_tokens=sequence.cached_tokens,
             weight_version=self.weight_version,
             stats=sequence.stats,

@@ -40,6 +40,7 @@ from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.shares import levels
 from treadle.scheduler.stats import Stats
+from treadle.scheduler.text_batcher import TextBatcher
 from treadle.scheduler.waiting_queue import WaitingQueue
 from treadle.telemetry.live_values import read_live_values
 
@@ -71,7 +72,8 @@ class Scheduler:
             return
         self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
-        self._batcher = Batcher(self._limits, self._cache, self._queue)
+        batcher_class = TextBatcher if self._runner.cache_traits.reads_whole_texts else Batcher
+        self._batcher = batcher_class(self._limits, self._cache, self._queue)
         self._stats = Stats(
             self._batcher, self._cache, self._queue, server_args.decode_log_interval
         )
@@ -247,7 +249,7 @@ class Scheduler:
         try:
             self._check_room(len(requests))
             for request in requests:
-                self._limits.check_prompt(len(request.input_ids))
+                self._limits.check_prompt(len(request.input_ids), request.pooling)
                 self._adapters.check(request)
                 self.check_request(request)
         except RequestError as error:

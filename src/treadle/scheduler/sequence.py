@@ -44,6 +44,7 @@ class Sequence:
         self.sent = self.prompt_length  # the tokens before this position have been reported
         self.logprobs: list[TokenLogprob] = []  # of the tokens not yet reported
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.pooled = b""
         self.score_from: int | None = None  # the next prompt position that needs a logprob
         if request.logprobs:
             self._score_next(request.logprobs.prompt_start)
@@ -74,6 +75,9 @@ class Sequence:
             self._score_next(self.score_from + len(result.prompt_logprobs))
         if end < len(self.token_ids):
             return None
+        if self.request.pooling:
+            self.pooled = result.pooled
+            return Finish("stop")
         if result.token_ids and (finish := self._append(result)):
             return finish
         if result.grammar_finished:

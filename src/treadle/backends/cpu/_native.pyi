@@ -29,6 +29,17 @@ class Activation(enum.Enum):
     gelu_tanh = 2
     sigmoid = 3
     clamped_swiglu = 4
+    gelu = 5
+    tanh = 6
+    relu = 7
+
+class PoolingMode(enum.Enum):
+    cls = 0
+    lasttoken = 1
+    max = 2
+    mean = 3
+    mean_sqrt_len_tokens = 4
+    weightedmean = 5
 
 class Scope(enum.Enum):
     tokens = 0
@@ -130,6 +141,22 @@ class AttentionSpec:
         /,
     ) -> None: ...
 
+class TextAttentionSpec:
+    def __init__(
+        self,
+        query_heads: int,
+        kv_heads: int,
+        head_dim: int,
+        behind: int,
+        ahead: int,
+        scale: float,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        distance_biases: _Floats,
+        /,
+    ) -> None: ...
+
 class DeltaNetSpec:
     def __init__(
         self,
@@ -156,7 +183,8 @@ class MoeSpec:
 class Program:
     def __init__(self, cpu: Cpu, max_rows: int, /) -> None: ...
     def embed(self, table: Matrix, scale: float, first_id: int, output: Buffer, /) -> None: ...
-    def embed_positions(self, table: Matrix, output: Buffer, /) -> None: ...
+    def embed_positions(self, table: Matrix, output: Buffer, padding_id: int = -1, /) -> None: ...
+    def embed_types(self, table: Matrix, output: Buffer, /) -> None: ...
     def norm(self, scope: Scope, x: Buffer, norm: Norm, output: Buffer, /) -> None: ...
     def linear(
         self, scope: Scope, x: Buffer, matrix: Matrix, output: Buffer, first: int = 0, /
@@ -171,6 +199,10 @@ class Program:
     def attention(
         self, x: Buffer, angles: Buffer | None, spec: AttentionSpec, output: Buffer, /
     ) -> None: ...
+    def text_attention(
+        self, x: Buffer, angles: Buffer | None, spec: TextAttentionSpec, output: Buffer, /
+    ) -> None: ...
+    def pool(self, x: Buffer, modes: Sequence[PoolingMode], output: Buffer, /) -> None: ...
     def convolve(
         self, x: Buffer, cache: StateCache, layer: int, taps: _Floats, output: Buffer, /
     ) -> None: ...

@@ -12,7 +12,7 @@ from treadle.backends.cpu.kernels import choose_kernels, faster_flags, warn_of_s
 from treadle.backends.cpu.packer import CpuPacker
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weight_cache import WeightCache
-from treadle.backends.execution import Draw, Pools, Span
+from treadle.backends.execution import GENERATION, Draw, Pools, Span, Task
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
 from treadle.messages import TokenizedRequest, TokenLogprob
@@ -42,7 +42,10 @@ class CpuBackend:
         precision: str | None = None,
         collectives: "Collectives | None" = None,
         weight_cache: WeightCache | None = None,
+        task: Task = GENERATION,
     ) -> None:
+        self._pools = task.pools
+        self.forward_rows = max(self.forward_rows, task.whole_rows)
         self._kernels = choose_kernels()
         warn_of_slow_kernels(self._kernels, precision)
         self._threads = threads
@@ -73,7 +76,8 @@ class CpuBackend:
         hidden, head = model.forward(body), None
         if hidden is not None:
             ops = Recorder(self._cpu, self.logit_rows, self._caches, self._collectives)
-            head = _Head(ops.program, model.logits(ops, ops.take_rows(hidden)).buffer)
+            finish = model.pooled if self._pools else model.logits
+            head = _Head(ops.program, finish(ops, ops.take_rows(hidden)).buffer)
         self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
         self._is_rounded = bool(self._precision) or packer.has_blocks
 
@@ -92,6 +96,13 @@ class CpuBackend:
     def logits(self, first: int, count: int) -> None:
         assert self._head, "only the last stage has logits"
         self._head.program.run((), range(first, first + count))
+
+    def pooled(self, first: int, count: int) -> list[bytes]:
+        self.logits(first, count)
+        assert self._head
+        rows = self._head.logits
+        floats, starts = rows.floats(), range(0, count * rows.stride, rows.stride)
+        return [floats[start : start + rows.width].tobytes() for start in starts]
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         assert self._head, "only the last stage has logits"

@@ -12,7 +12,7 @@ from treadle.backends.cpu import _native
 from treadle.backends.cpu._native import Scope
 from treadle.backends.cpu.caches import Caches
 from treadle.backends.cpu.packer import CpuExperts, CpuMatrix
-from treadle.backends.interface import Attention, DeltaNet, Floats, Norm, Rope
+from treadle.backends.interface import Attention, DeltaNet, Floats, Norm, PoolingMode, Rope
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,10 +56,16 @@ class Recorder:
         self.program.embed(table, scale, first_id, output.buffer)
         return output
 
-    def embed_positions(self, matrix: CpuMatrix) -> Slot:
+    def embed_positions(self, matrix: CpuMatrix, padding_id: int = -1) -> Slot:
         (table,) = matrix.segments
         output = self._new_slot(table.columns)
-        self.program.embed_positions(table, output.buffer)
+        self.program.embed_positions(table, output.buffer, padding_id)
+        return output
+
+    def embed_types(self, matrix: CpuMatrix) -> Slot:
+        (table,) = matrix.segments
+        output = self._new_slot(table.columns)
+        self.program.embed_types(table, output.buffer)
         return output
 
     def norm(self, x: Slot, residual: Slot | None, norm: Norm) -> tuple[Slot, Slot]:
@@ -78,22 +84,30 @@ class Recorder:
 
     def attention(self, x: Slot, layer: int, attention: Attention) -> Slot:
         cache = self._caches.layers[layer]
+        angles = self._angles_of(attention.rope).buffer if attention.rope else None
+        output = self._new_slot(attention.query_heads * cache.head_dim)
+        given = attention.query_norm, attention.key_norm, attention.value_norm
+        query_norm, key_norm, value_norm = (_native_norm(it) if it else None for it in given)
+        if cache.kind == "none":
+            within_texts = _native.TextAttentionSpec(
+                *(attention.query_heads, cache.kv_heads, cache.head_dim, cache.behind, cache.ahead),
+                *(attention.scale, query_norm, key_norm, value_norm),
+                attention.distance_biases or (),
+            )
+            self.program.text_attention(x.buffer, angles, within_texts, output.buffer)
+            return output
         spec = _native.AttentionSpec(
             *self._caches.kv(layer),
             cache.window,
             cache.kind != "shared",
             attention.query_heads,
             attention.scale,
-            _native_norm(attention.query_norm) if attention.query_norm else None,
-            _native_norm(attention.key_norm) if attention.key_norm else None,
-            _native_norm(attention.value_norm) if attention.value_norm else None,
+            *(query_norm, key_norm, value_norm),
             attention.gated,
             attention.sinks or (),
             attention.growth,
             attention.growth_period,
         )
-        angles = self._angles_of(attention.rope).buffer if attention.rope else None
-        output = self._new_slot(attention.query_heads * cache.head_dim)
         self.program.attention(x.buffer, angles, spec, output.buffer)
         return output
 
@@ -151,6 +165,11 @@ class Recorder:
     def take_rows(self, x: Slot) -> Slot:
         output = self._new_slot(x.width, Scope.taken)
         self.program.take_rows(x.buffer, output.buffer)
+        return output
+
+    def pool(self, x: Slot, modes: Sequence[PoolingMode]) -> Slot:
+        output = self._new_slot(x.width * len(modes), Scope.taken)
+        self.program.pool(x.buffer, [_native.PoolingMode[mode] for mode in modes], output.buffer)
         return output
 
     def all_reduce(self, x: Slot) -> Slot:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.backends.collectives import Collectives
-from treadle.backends.execution import Draw, Pools, Span
+from treadle.backends.execution import GENERATION, Draw, Pools, Span, Task
 from treadle.backends.interface import Model, Packer
 from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch, lay_out, with_pending_tokens
@@ -42,6 +42,7 @@ class TorchBackend:
         context_length: int,
         max_running_requests: int | None = None,
         graphs: bool = True,
+        task: Task = GENERATION,
     ) -> None:
         torch.set_num_threads(threads)
         self._device = open_device(device)
@@ -51,7 +52,8 @@ class TorchBackend:
         self._collectives = collectives
         self._context_length = context_length
         self._max_running_requests = max_running_requests
-        self.forward_rows = self._device.forward_rows
+        self._task = task
+        self.forward_rows = max(self._device.forward_rows, task.whole_rows)
         self.logit_rows = self._device.logit_rows
         self.free_tokens_per_step = self._device.free_tokens_per_step
         self.ample_tokens_per_step = self.forward_rows
@@ -60,7 +62,7 @@ class TorchBackend:
             from treadle.backends.torch.fused_ops import FusedOps  # needs Triton
 
             self._ops_type = FusedOps
-        self._wants_graphs = graphs and self._device.is_gpu
+        self._wants_graphs = graphs and self._device.is_gpu and not task.pools
         self._graphs: DecodeGraphs | None = None
         self._model: Model | None = None
         self._chosen: list[Tensor] = []  # by this step's draws
@@ -116,6 +118,11 @@ class TorchBackend:
         hidden = self._hidden[first : first + count]
         self._logits = self._model.logits(self._ops(self._batch), hidden)
 
+    def pooled(self, first: int, count: int) -> list[bytes]:
+        assert self._model and self._hidden is not None, "only the last stage has pooled rows"
+        rows = self._model.pooled(self._ops(self._batch), self._hidden[first : first + count])
+        return [row.tobytes() for row in rows.float().cpu().numpy()]
+
     def sample(self, draws: Sequence[Draw]) -> Callable[[], Sequence[TokenLogprob]]:
         tokens, wait = Sampler(self._device, draws, self._chosen_before).run(self._logits)
         self._chosen.append(tokens)
@@ -156,7 +163,7 @@ class TorchBackend:
         length = min(self._context_length, self.forward_rows - 1)
         spans = [self._caches.padding(length)] * ((self.forward_rows - 1) // length)
         self.forward([self._caches.padding(), *spans], [0] * self.forward_rows)
-        if self._hidden is None:
+        if self._hidden is None or self._task.pools:
             return
         self.logits(0, self.logit_rows)
         sampling = Sampling(max_new_tokens=1, temperature=1, top_p=0.5, presence_penalty=1)

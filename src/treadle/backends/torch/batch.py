@@ -24,7 +24,7 @@ class Batch:
 
     def __init__(self, numbers: Tensor, lengths: Sequence[int], wanted: int) -> None:
         rows, spans = sum(lengths), len(lengths)
-        sizes = [rows] * 3 + [spans] * 7 + [wanted]
+        sizes = [rows] * 3 + [spans] * 9 + [wanted]
         edges = _edges(sizes)
         (
             self.token_ids,
@@ -35,6 +35,8 @@ class Batch:
             self.starts,
             self.state_slots,
             self.adapters,
+            self.second_type_starts,
+            self.first_pooled,
             self._page_offsets,
             self._window_page_offsets,
             self.wanted_rows,
@@ -78,6 +80,8 @@ def lay_out(spans: Sequence[Span], wanted_rows: Sequence[int]) -> NDArray[np.int
         starts,
         [span.state_slot for span in spans],
         [span.adapter for span in spans],
+        [span.second_type_start for span in spans],
+        [span.first_pooled for span in spans],
         offsets[: len(spans)],
         offsets[len(spans) : -1],
         wanted_rows,
@@ -92,7 +96,7 @@ def lay_out(spans: Sequence[Span], wanted_rows: Sequence[int]) -> NDArray[np.int
 
 def decode_layout_size(spans: int, context_length: int) -> int:
     """The most that `lay_out` can give for this many spans of one token."""
-    return _edges([spans] * 11 + [2 * spans * -(-context_length // PAGE_SIZE)])[-1]
+    return _edges([spans] * 13 + [2 * spans * -(-context_length // PAGE_SIZE)])[-1]
 
 
 def with_pending_tokens(token_ids: Tensor, chosen_before: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class Caches:
     def __init__(
         self, layers: list[LayerCache], pools: Pools, device: str, dtype: torch.dtype
     ) -> None:
-        self._pools = pools
+        self.layers, self._pools = layers, pools
         self.kv: dict[int, KvCache] = {}
         self.states: dict[int, StateCache] = {}
         self._tensors: list[Tensor] = []
@@ -54,7 +54,7 @@ class Caches:
                     new(torch.float32, slots, layer.conv_taps - 1, layer.conv_columns),
                     layer.kv_heads,
                 )
-            else:
+            elif layer.kind != "none":
                 pages = (pools.window_pages if layer.kind == "window" else pools.pages) + 1
                 shape = pages * PAGE_SIZE, layer.kv_heads, layer.head_dim
                 self.kv[index] = KvCache(new(dtype, *shape), new(dtype, *shape), layer.window)

@@ -1,5 +1,6 @@
 """The op set in plain PyTorch. It runs anywhere, and is the Triton kernels' reference."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backends.collectives import Collectives
-from treadle.backends.interface import Activation, Attention, DeltaNet, Norm, Rope
+from treadle.backends.interface import Activation, Attention, DeltaNet, Norm, PoolingMode, Rope
+from treadle.backends.layer_cache import LayerCache
 from treadle.backends.torch.batch import Batch
 from treadle.backends.torch.caches import Caches, KvCache, StateCache
 from treadle.backends.torch.device import Device
@@ -22,6 +24,9 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
 }
 
 
@@ -48,8 +53,19 @@ class TorchOps:
         rows = table.weight[inside].masked_fill_((ids != inside)[:, None], 0)
         return rows if scale == 1 else rows * scale
 
-    def embed_positions(self, table: TorchMatrix) -> Tensor:
-        return table.weight[self._batch.positions]
+    def embed_positions(self, table: TorchMatrix, padding_id: int = -1) -> Tensor:
+        batch = self._batch
+        if padding_id < 0:
+            return table.weight[batch.positions]
+        is_counted = batch.token_ids != padding_id
+        counts = is_counted.cumsum(0)
+        counts -= (counts - is_counted.long())[batch.first_rows][batch.row_spans]
+        return table.weight[padding_id + counts * is_counted]
+
+    def embed_types(self, table: TorchMatrix) -> Tensor:
+        starts = self._batch.second_type_starts[self._batch.row_spans]
+        is_second = (starts > 0) & (self._batch.positions >= starts)
+        return table.weight[is_second.long().clamp(max=len(table.weight) - 1)]
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
@@ -66,11 +82,15 @@ class TorchOps:
         return _ACTIVATIONS[matrix.activation](y)
 
     def attention(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
-        kv, rope = self._caches.kv[layer], attention.rope
+        rope = attention.rope
         if rope and rope not in self._angles:
             turns = self._batch.positions[:, None] * _frequencies(rope, self._device.name)
             self._angles[rope] = turns.cos() * rope.scale, turns.sin() * rope.scale
-        queries = self.rotate_and_store(x, kv, attention, self._angles[rope] if rope else None)
+        angles = self._angles[rope] if rope else None
+        if (cache := self._caches.layers[layer]).kind == "none":
+            return self._attend_within_texts(x, cache, attention, angles)
+        kv = self._caches.kv[layer]
+        queries = self.rotate_and_store(x, kv, attention, angles)
         if attention.growth:
             periods = self._batch.positions // attention.growth_period
             queries *= 1 + attention.growth * periods.float().log1p()[:, None, None]
@@ -125,6 +145,15 @@ class TorchOps:
     def take_rows(self, x: Tensor) -> Tensor:
         self._has_taken_rows = True
         return x[self._batch.wanted_rows]
+
+    def pool(self, x: Tensor, modes: Sequence[PoolingMode]) -> Tensor:
+        self._has_taken_rows = True
+        texts = zip(self._spans(), self._batch.first_pooled.tolist(), strict=True)
+        pooled = [
+            torch.cat([_pooled(x[rows][first:].float(), first, mode) for mode in modes])
+            for (rows, _, _), first in texts
+        ]
+        return torch.stack(pooled)[self._batch.row_spans[self._batch.wanted_rows]].to(x.dtype)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._collectives:
@@ -211,6 +240,34 @@ class TorchOps:
             outputs[rows, choices] = functional.linear(inner, experts.down[expert], down_bias)
         return outputs
 
+    def _attend_within_texts(
+        self, x: Tensor, cache: LayerCache, attention: Attention, angles: Angles | None
+    ) -> Tensor:
+        counts = [attention.query_heads, cache.kv_heads, cache.kv_heads]
+        q, k, v = x.float().unflatten(1, (-1, cache.head_dim)).split(counts, 1)
+        q = _rotated(_normalized(q, attention.query_norm), angles)
+        k = _rotated(_normalized(k, attention.key_norm), angles)
+        heads = [
+            it.to(x.dtype).transpose(0, 1) for it in (q, k, _normalized(v, attention.value_norm))
+        ]
+        mixed: list[Tensor] = []
+        for rows, _, length in self._spans():
+            mask, table = None, attention.distance_biases
+            if table is not None or min(cache.behind, cache.ahead) < length:
+                distances = self._batch.positions[rows, None] - self._batch.positions[rows]
+                mask = (distances <= cache.behind) & (distances >= -cache.ahead)
+            if mask is not None and table is not None:
+                table = table.view(attention.query_heads, -1).to(x.dtype)
+                reach = table.shape[1] // 2
+                mask = table[:, reach + distances.clamp(-reach, reach)].masked_fill_(
+                    ~mask, -torch.inf
+                )
+            q, k, v = (it[None, :, rows] for it in heads)
+            mixed += functional.scaled_dot_product_attention(
+                q, k, v, mask, scale=attention.scale, enable_gqa=True
+            )
+        return torch.cat(mixed, 1).transpose(0, 1).flatten(1)
+
     def _low_rank(self, x: Tensor, held: TorchAdapters) -> Tensor:
         """Each row passes all slots and keeps its own, so a graph holds any mix of adapters."""
         batch = self._batch
@@ -261,6 +318,17 @@ def _normalized(x: Tensor, norm: Norm | None) -> Tensor:
     if norm.bias is None:
         return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
     return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def _pooled(rows: Tensor, first_position: int, mode: PoolingMode) -> Tensor:
+    if mode in ("cls", "lasttoken"):
+        return rows[0 if mode == "cls" else -1]
+    if mode == "max":
+        return rows.amax(0)
+    if mode == "weightedmean":
+        weights = torch.arange(len(rows), device=rows.device) + first_position + 1.0
+        return weights @ rows / weights.sum()
+    return rows.sum(0) / (len(rows) if mode == "mean" else math.sqrt(len(rows)))
 
 
 def _rotated(heads: Tensor, angles: Angles | None) -> Tensor:

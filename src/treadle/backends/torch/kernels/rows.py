@@ -66,6 +66,10 @@ def _gate(x, gated, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.con
         gates *= tl.sigmoid(gates)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
         gates *= tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
+    elif ACTIVATION == "gelu":
+        gates *= 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
+    elif ACTIVATION == "relu":
+        gates = tl.maximum(gates, 0.0)
     elif ACTIVATION == "sigmoid":
         gates = tl.sigmoid(gates)
     elif ACTIVATION == "clamped_swiglu":

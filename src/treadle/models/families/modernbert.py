@@ -1,0 +1,90 @@
+"""ModernBERT: norms before each block, RoPE, a gated MLP, and a window in two layers of three."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from treadle.backends.interface import Activations, Norm, Ops, PoolingMode
+from treadle.errors import ModelError
+from treadle.models.blocks import Mlp, SelfAttention
+from treadle.models.config import FULL, SLIDING, Dense, Settings
+from treadle.models.decoder import Layer, PreNormLayer, RowOp
+from treadle.models.encoder import Encoder, EncoderFamily
+from treadle.models.family import shape
+from treadle.models.weights import Weights, activation_named
+
+_INNER_HEAD = "head.dense"
+
+
+def _layer_norm(weights: Weights, module: str) -> Norm:
+    if weights.config.raw.get("norm_bias"):
+        return weights.norm(module, bias=True)
+    return replace(weights.norm(module), bias=weights.vector([0.0] * weights.config.hidden_size))
+
+
+class ModernBert(Encoder):
+    prefixes = ("model.", "")
+    table_name = "embeddings.tok_embeddings"
+    sized_by_layer_shape = False  # the first layer has one norm less
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        if self.shard.is_first_stage:
+            self._embedding_norm = _layer_norm(self.weights, "embeddings.norm")
+
+    def layer(self, weights: Weights) -> Layer:
+        raw, hidden, inner = self.config.raw, self.config.hidden_size, weights.layer.mlp_size
+        bias, mlp_bias = bool(raw.get("attention_bias")), bool(raw.get("mlp_bias"))
+        query, *rest = weights.projection("attn.Wqkv", 3 * hidden, bias=bias).split(*[hidden] * 3)
+        inputs = weights.projection("mlp.Wi", 2 * inner, bias=mlp_bias).split(inner, inner)
+        return PreNormLayer(
+            _layer_norm(weights, "attn_norm") if weights.index else None,
+            SelfAttention(weights, query, rest, weights.projection("attn.Wo", hidden, bias=bias)),
+            _layer_norm(weights, "mlp_norm"),
+            Mlp(weights, inputs, weights.projection("mlp.Wo", hidden, inner, bias=mlp_bias)),
+        )
+
+    def embed(self, ops: Ops) -> Activations:
+        return ops.norm(self.table(ops), None, self._embedding_norm)[0]
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return _layer_norm(weights, "final_norm")
+
+    def dense(self, weights: Weights, dense: Dense) -> RowOp:
+        apply = super().dense(weights, dense)
+        if dense.module != _INNER_HEAD:
+            return apply
+        norm = _layer_norm(weights, "head.norm")
+        return lambda ops, x: ops.norm(apply(ops, x), None, norm)[0]
+
+
+class ModernBertFamily(EncoderFamily):
+    model_type, decoder = "modernbert", ModernBert
+    defaults = shape(vocab=50368, hidden=768, mlp=1152, layers=22, heads=12, context=8192)
+    defaults |= {"rms_norm_eps": 1e-5, "hidden_act": "gelu", "sliding_window": 128}
+    spellings: ClassVar = {
+        "norm_eps": "rms_norm_eps",
+        "hidden_activation": "hidden_act",
+        "local_attention": "sliding_window",
+    }
+
+    def complete(self, raw: Settings) -> None:
+        every, count = raw.size("global_attn_every_n_layers", 3), raw.size("num_hidden_layers")
+        raw.setdefault("layer_types", [SLIDING if n % every else FULL for n in range(count)])
+        ropes, scaling = raw.table("rope_parameters"), raw.table("rope_scaling")
+        thetas = {
+            FULL: raw.get("global_rope_theta", 160e3),
+            SLIDING: raw.get("local_rope_theta", 1e4),
+        }
+        raw["rope_parameters"] = {
+            kind: {"rope_theta": theta} | ropes.table(kind) | scaling
+            for kind, theta in thetas.items()
+        }
+        raw.pop("rope_scaling", None)
+
+    def classifier(self, raw: Settings, labels: int) -> tuple[PoolingMode, tuple[Dense, ...]]:
+        hidden, mode = raw.size("hidden_size"), raw.get("classifier_pooling", "cls")
+        if mode not in ("cls", "mean"):
+            raise ModelError(f"classifier_pooling in config.json must be cls or mean, not {mode!r}")
+        activation = activation_named(raw, "classifier_activation", "gelu")
+        inner = Dense(_INNER_HEAD, hidden, hidden, bool(raw.get("classifier_bias")), activation)
+        return mode, (inner, Dense("classifier", hidden, labels))

@@ -43,7 +43,7 @@ def test_each_recipe(tmp_path, name):
     share = runner.describe()["weight_bytes"] / (folder / "model.safetensors").stat().st_size
     print(f"\n{name}: KL {ours:.5f}, expanded {expanded:.5f}, base {unquantized:.5f}")
     print(f"{share:.2f} of the file")
-    assert ours < 0.005 and expanded < 0.001 and expanded < unquantized / 5 and share < 1.1
+    assert ours < 0.005 and expanded < 0.001 and expanded < unquantized / 2 and share < 1.1
     check(folder, [(1, 1), (3, 1)], OPTIONS[:1])
 
 

@@ -162,9 +162,9 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     # Another program may have cached a whole model without noting which files it lacks.
     if present & {SINGLE_WEIGHT_FILE, WEIGHT_INDEX}:
         unknown -= {"special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE, WEIGHT_INDEX}
-    # A model with settings for generating needs no network to learn that it does not embed.
-    if "generation_config.json" in present:
-        unknown -= {MODULES}
+        # Either says what the model is for, so no network is needed to learn of the other.
+        if present & (either := {"generation_config.json", MODULES}):
+            unknown -= either
     return snapshot if present and not unknown else None
 
 

@@ -50,12 +50,13 @@ struct IntegerLayout {
         }
     }
 
-    // A whole span, whose size is a constant, stays in registers.
+    // A span whose size is a constant stays in registers.
     static void prepare(const Panels& panels, const float* values, int columns, Input* input) {
         int first = 0;
         for (; first + kSpanColumns <= columns; first += kSpanColumns)
             prepare_span(panels.passes, values, first, kSpanColumns, input);
-        if (first < columns) prepare_span(panels.passes, values, first, columns - first, input);
+        if (columns - first == kSpanColumns / 2) prepare_span(panels.passes, values, first, kSpanColumns / 2, input);
+        else if (first < columns) prepare_span(panels.passes, values, first, columns - first, input);
     }
 
     // The one float step after a span's exact sum, whichever instructions made that.
@@ -130,12 +131,12 @@ struct IntegerLayout {
             Span span(output, 0);
             span.vectors = padded_span(count) / kLanes;
             const float scale = widen_bf16(load<Words>(record), side)[lane] / span.rotated_size();
-            for (int quad = 0; quad < span.vectors * kLanes / 4; quad++) {
-                const uint32_t word = Codec::read(record + kVectorBytes, quad, side)[lane];
-                for (int byte = 0; byte < 4; byte++) {
-                    const int8_t code = (word >> 8 * byte) - kWeightOffset;
-                    span.values[quad / kLanes * 4 + byte][quad % kLanes] = code * scale;
-                }
+            uint32_t quads[kSpanColumns / 4];
+            for (int quad = 0; quad < span.vectors * kLanes / 4; quad++)
+                quads[quad] = Codec::read(record + kVectorBytes, quad, side)[lane];
+            for (int i = 0; i < span.vectors; i++) {
+                const Words codes = (load<Words>(quads + i / 4 * kLanes) >> i % 4 * 8) - kWeightOffset;
+                span.values[i] = to_floats(Ints(codes << 24) >> 24) * scale;
             }
             span.rotate();
             std::memcpy(output + first, span.values, count * sizeof(float));

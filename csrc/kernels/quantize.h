@@ -58,10 +58,11 @@ struct Span {
     INLINE int rotated_size() const { return (vectors & -vectors) * kLanes; }
 
     INLINE void rotate() {
-        for (int i = 0; i < vectors; i++) values[i] = rotate_lanes(values[i]);
-        for (int level = 0; level < __builtin_ctz(vectors); level++) {
-            for (int pair = 0; pair < vectors / 2; pair++) {
-                const int step = 1 << level, i = pair + (pair & -step);
+        UNROLL for (int i = 0; i < vectors; i++) values[i] = rotate_lanes(values[i]);
+        UNROLL for (int step = 1; step < kSpanColumns / kLanes; step *= 2) {
+            if (step >= (vectors & -vectors)) break;
+            UNROLL for (int pair = 0; pair < vectors / 2; pair++) {
+                const int i = pair + (pair & -step);
                 const Floats low = values[i], high = values[i + step];
                 values[i] = low + high, values[i + step] = low - high;
             }

@@ -5,6 +5,7 @@
 #include "runtime/sampler.h"
 #include "tests/products.h"
 #include "tests/sequences.h"
+#include "tests/texts.h"
 
 using namespace treadle;
 using namespace treadle::testing;
@@ -70,7 +71,8 @@ int main() {
         for (auto test : {test_products, test_fine_input, test_many_rows, test_long_rows,
                           test_extreme_products, test_coded_products, test_arbitrary_blocks, test_adapters,
                           test_activations, test_experts, test_attention, test_delta_net, test_rows,
-                          test_extreme_attention, test_sampler}) {
+                          test_extreme_attention, test_text_attention, test_pooling, test_exact_gelu,
+                          test_sampler}) {
             generator.seed(1);  // the same data for every instruction set
             test(cpu);
         }

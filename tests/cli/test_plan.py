@@ -159,3 +159,26 @@ def test_a_rope_setting_that_is_no_number_is_refused_before_loading(qwen, capsys
 def test_what_serving_would_refuse_is_refused(tiny_model, capsys, flags, words):
     assert main(["plan", str(tiny_model), *flags]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["hf.co/maker/model-GGUF:Q4_K_M"], "try maker/model-GGUF:Q4_K_M"),
+        (["https://huggingface.co/maker/model"], "try maker/model"),
+        (["-hf", "maker/model:Q4_0"], "name the model as REPO:QUANT"),
+        (["m", "--quantization", "awq"], "already quantized needs no flag"),
+        (["m", "--load-format", "gguf"], "drop the flag"),
+        (["m", "--lora-modules", '{"name": "a", "path": "b"}'], "write each as NAME=PATH"),
+        (["m", "--max-loras", "1"], "--max-loaded-loras limits them"),
+        (["pointer.gguf"], "run `git lfs pull`"),
+    ],
+)
+def test_what_other_engines_take_is_answered_with_what_works(
+    tmp_path, monkeypatch, capsys, words, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    assert main(["plan", *words]) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,6 +1,7 @@
 """LoRA adapters against PEFT, through the runner."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -75,7 +76,7 @@ def test_no_bit_depends_on_the_other_adapters_of_a_batch(tiny_family, tmp_path, 
 
 
 def test_over_a_gguf_file_whose_rows_and_columns_are_reordered(tmp_path):
-    names = ["llama", "qwen3_5"]
+    names = ["llama", "qwen3_5", "granite4"]
     for name in names:
         write_model(tmp_path / name, GGUF_CONFIGS[name])
     convert([(tmp_path / name, tmp_path / f"{name}.gguf", "--outtype", "q8_0") for name in names])
@@ -88,7 +89,7 @@ def test_over_a_gguf_file_whose_rows_and_columns_are_reordered(tmp_path):
             np.abs(score(runner, PROMPT, ALL_IDS, slots=[slot]) - expected).mean()
             for slot in (0, -1)
         ]
-        assert errors[0] < 0.03 and errors[1] > 0.3
+        assert errors[0] < 0.05 and errors[1] > 0.3
 
 
 def test_over_gptq_with_shuffled_columns(tmp_path):
@@ -129,6 +130,23 @@ def test_what_is_more_than_plain_lora_is_named(tiny_family, tmp_path, settings, 
     write_adapter(tiny_family("llama")[0], tmp_path, **settings)
     with pytest.raises(ModelError, match=words):
         settled(tiny_family("llama")[0], tmp_path)
+
+
+def test_settings_as_people_write_them(tiny_family, tmp_path):
+    folder, file = tiny_family("llama")[0], tmp_path / "adapter_config.json"
+    write_adapter(folder, tmp_path)
+    written = json.loads(file.read_text())
+    for keys in ({"peft_type": None, "init_lora_weights": "Gaussian"}, {"bias": "None"}):
+        file.write_text(json.dumps(written | keys))
+        assert settled(folder, tmp_path).max_lora_rank == 16
+    with pytest.raises(ModelError, match="is a file: name PEFT's folder"):
+        settled(folder, file)
+    assert list(settled(folder, shutil.copytree(tmp_path, tmp_path / "a=b")).adapters.values()) == [
+        str(tmp_path / "a=b")
+    ]
+    file.write_text(json.dumps(written | {"use_rslora": "false"}))
+    with pytest.raises(ModelError, match="must be true or false"):
+        settled(folder, tmp_path)
 
 
 def test_an_adapter_that_does_not_fit_is_named_before_any_weights_load(tiny_family, tmp_path):

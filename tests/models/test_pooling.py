@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 
 from tests.models.encoders import ENCODERS, TEXTS, config_of, outputs_of, pooled, write_encoder
 from tests.models.scoring import load
+from tests.models.test_shards import on_ranks
 from treadle.args.server_args import ServerArgs
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.kernels import KERNELS_VARIABLE
@@ -66,6 +67,14 @@ def test_a_bare_encoder_gives_the_mean_of_its_states(bare, name, backend):
     expected = [outputs_of(model, ids).last_hidden_state[0].mean(0) for ids in TEXTS]
     assert_close(pooled(runner, TEXTS), expected)
     assert plan(folder, backend=backend).memory.weights == runner.describe()["weight_bytes"]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize(("backend", "tp_size", "pp_size"), [("cpu", 3, 2), ("torch", 2, 3)])
+def test_several_ranks(bare, name, backend, tp_size, pp_size):
+    folder = bare[name][0]
+    found, _ = on_ranks(folder, tp_size, pp_size, lambda it: pooled(it, TEXTS), backend=backend)
+    assert_close(found, pooled(load(folder), TEXTS))
 
 
 @pytest.mark.parametrize("name", [*ENCODERS, "qwen3", "gpt2"])

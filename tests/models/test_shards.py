@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,13 +59,18 @@ def run_ranks(
     folder, tp_size, pp_size, prompt=PROMPT, wanted=range(VOCABULARY), slot=-1, **options
 ):
     """The logprobs, and the bytes of weights on each rank."""
+    work = partial(score, token_ids=prompt, wanted_ids=wanted, slots=[slot])
+    return on_ranks(folder, tp_size, pp_size, work, **options)
+
+
+def on_ranks(folder, tp_size, pp_size, work, **options):
     stages = [Stage(tp_size) for _ in range(pp_size)]
     shards = [Shard(t, tp_size, p, pp_size) for p in range(pp_size) for t in range(tp_size)]
     runners = [
         load(folder, shard=s, collectives=ThreadCollectives(stages, s), **options) for s in shards
     ]
     with ThreadPoolExecutor(len(runners)) as pool:
-        results = list(pool.map(lambda r: score(r, prompt, wanted, slots=[slot]), runners))
+        results = list(pool.map(work, runners))
     return results[-tp_size], [runner.describe()["weight_bytes"] for runner in runners]
 
 

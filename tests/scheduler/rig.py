@@ -52,6 +52,7 @@ class Reply:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
+    pooled: bytes = b""
     outputs: int = 0
     cached_tokens: int = 0
     weight_version: str = ""
@@ -63,6 +64,7 @@ class Reply:
         assert self.outputs or not output.token_ids, "the first output must be empty"
         assert not (output.prompt_logprobs and self.token_ids)
         self.outputs += 1
+        self.pooled += output.pooled
         self.token_ids += output.token_ids
         self.logprobs += output.logprobs
         self.prompt_logprobs += output.prompt_logprobs

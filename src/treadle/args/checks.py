@@ -1,5 +1,6 @@
 """What cannot work with any model, though each value has its flag's type and range."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -64,6 +65,10 @@ def check_names(values: Mapping[str, Any]) -> None:
 
 def split_adapter(given: str) -> tuple[str, str]:
     """The name and the path. Without a name, it is known by its path."""
+    if given.lstrip().startswith("{"):
+        raise ConfigError("--lora-paths takes no JSON: write each as NAME=PATH")
+    if os.path.isdir(given):  # noqa: PTH112 (it never raises); such as runs/lr=1e-4
+        return given, given
     name, has_name, path = given.partition("=")
     return name, path if has_name else name
 

@@ -21,6 +21,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
 
     def parse(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
+        if "-hf" in (argv or ()):  # llama.cpp's, which would be read as -h
+            raise ConfigError("-hf is not supported: name the model as REPO:QUANT, with no flag")
         args, left_over = self.parse_known_intermixed_args(argv)
         for word in left_over:
             if word.startswith("-") and " " not in word.partition("=")[0]:

@@ -51,6 +51,7 @@ class Flag:
     maximum: float | None = None
     positive: bool = False
     needs: Sequence[str] = ()  # fields without which this one would do nothing
+    hint: str = ""  # for someone who gives a value of another kind
     env: str | None = None  # the variable that is read if the field is None
     secret: bool = False
     is_json: bool = False  # an object whose values have the types that they are written in
@@ -80,7 +81,7 @@ class Flag:
         except ConfigError:
             raise
         except (TypeError, ValueError):
-            raise self._refusal(f"must be {self._expected()}", written) from None
+            raise self._wrong_kind(written) from None
 
     def check(self, value: Any) -> Any:
         """Return the value in its usual form, or raise `ConfigError`."""
@@ -89,7 +90,7 @@ class Flag:
         try:
             value = self._typed(value)
         except (OverflowError, ValueError):
-            raise self._refusal(f"must be {self._expected()}", value) from None
+            raise self._wrong_kind(value) from None
         if type(value) in (int, float):
             self._check_range(value)
         return value
@@ -125,6 +126,10 @@ class Flag:
             return "a JSON object"
         name = self.type.__name__ if isinstance(self.type, type) else self.type
         return _TYPE_NAMES.get(self.type, f"of type {name}")
+
+    def _wrong_kind(self, value: object) -> ConfigError:
+        error = self._refusal(f"must be {self._expected()}", value)
+        return ConfigError(f"{error}; {self.hint}") if self.hint else error
 
     def _refusal(self, problem: str, value: object) -> ConfigError:
         return ConfigError(f"{self.name} {problem}" + ("" if self.secret else f", not {value!r}"))

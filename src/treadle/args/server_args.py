@@ -47,7 +47,9 @@ class ServerArgs:
     _: KW_ONLY
     revision: str | None = _model(None, "the branch, tag or commit of a model on the hub")
     load_format: Literal["auto", "dummy"] = _model(
-        "auto", "dummy uses random weights, to measure a model's shape without its files"
+        "auto",
+        "dummy uses random weights, to measure a model's shape without its files",
+        hint="a model's files say what format they are in, so drop the flag",
     )
     served_model_name: str | None = _model(
         None, "the model's name in the API (default: its path)", metavar="NAME"
@@ -56,7 +58,9 @@ class ServerArgs:
         False, "embed with a model that would generate, by the state of a text's last token"
     )
     quantization: Literal["int8", "int4"] | None = _model(
-        None, "quantize the weights while loading (default: use them as they are)"
+        None,
+        "quantize the weights while loading (default: use them as they are)",
+        hint="a checkpoint that is already quantized needs no flag",
     )
     weight_cache_dir: str | None = _model(
         None,
@@ -79,12 +83,12 @@ class ServerArgs:
         "PEFT folders or hub ids to load at the start",
         aliases=["--lora-modules"],
         metavar="NAME=PATH",
+        hint="write each as NAME=PATH",
     )
     max_loaded_loras: int | None = _lora(
         None,
         f"most adapters held, all of which can share a step (default: {DEFAULT_LOADED_LORAS}, or "
-        "as many as --lora-paths has)",
-        aliases=["--max-loras-per-batch", "--max-loras"],
+        "one more than --lora-paths has)",
         positive=True,
         maximum=1024,
     )

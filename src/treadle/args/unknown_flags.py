@@ -12,7 +12,7 @@ _ADVICE = {
     "use --context-length": "max-model-len max-seq-length ctx-size",
     "use --max-running-requests": "max-num-seqs parallel",
     "use --max-tokens or --chunked-prefill-size": "max-prefill-tokens",
-    "use --model-path": "hf-model-path",
+    "use --model-path": "hf-model-path hf-repo",
     "use --disable-radix-cache": "no-enable-prefix-caching",
     "use --tokenizer-worker-num": "frontend-replicas api-server-count",
     "use --force-stream-usage": "enable-force-include-usage stream-response-default-include-usage",
@@ -49,9 +49,12 @@ _ADVICE = {
         "stream-output incremental-streaming-output stream-interval"
     ),
     "drop it, every adapter stays in memory and --max-loaded-loras limits them": (
-        "lora-backend max-cpu-loras lora-eviction-policy lora-dtype"
+        "lora-backend max-cpu-loras lora-eviction-policy lora-dtype max-loras max-loras-per-batch"
     ),
-    "only text generation is served; /v1/score scores labels": "is-embedding enable-multimodal",
+    "only text is served": "enable-multimodal",
+    "drop it, a model's files say what it does; --is-embedding makes one that generates embed": (
+        "task runner convert embedding embeddings reranking pooling"
+    ),
     "drop it, the kernels follow from --backend and --device": (
         "attention-backend sampling-backend cuda-graph-max-bs enable-torch-compile"
     ),

@@ -67,7 +67,7 @@ class Backend(Protocol):
     `~n` in place of a token: the one that draw `n` of the step before this one chooses.
     """
 
-    forward_rows: int  # most tokens in a call of `forward`
+    forward_rows: int  # most tokens in a call of `forward`, but for one of the task's whole texts
     logit_rows: int  # most draws in a call of `sample`
     free_tokens_per_step: int  # these two are for a dense model; see `Runner`
     ample_tokens_per_step: int

@@ -27,6 +27,7 @@ METADATA_FILES = (
     WEIGHT_INDEX,
     MODULES,
 )
+_HUB_ADDRESS = re.compile(r"(?:https://)?(?:hf|huggingface)\.co/([\w.-]+/[\w.:-]+)/?")
 _REPO_AND_QUANT = re.compile(rf"({hub.REPO_ID}):(.+)")
 
 
@@ -51,6 +52,8 @@ def _find_metadata(model_path: str, revision: str | None) -> Path:
     if revision and path.exists():
         kind = "folder" if path.is_dir() else "file"
         raise ConfigError(f"--revision needs a hub id, but {model_path} is a {kind}")
+    if not path.exists() and (address := _HUB_ADDRESS.fullmatch(model_path)):
+        raise ModelError(f"{model_path!r} is neither a folder nor a hub id: try {address[1]}")
     if is_gguf(model_path):
         return _gguf_folder(model_path, revision)
     if path.is_dir():

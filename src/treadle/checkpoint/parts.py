@@ -4,6 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from treadle.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class Part(NamedTuple):
     """One file of a model, on disk or on the hub."""
@@ -20,3 +24,7 @@ class Part(NamedTuple):
                 return file.read(size)
 
         return cls(str(path), path.stat().st_size, read)
+
+    def refuse_lfs_pointer(self) -> None:
+        if self.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{self.name} only points to the real file: run `git lfs pull`")

@@ -20,7 +20,7 @@ _UNSUPPORTED = (
     *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"),
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
 )
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _TOWERS = re.compile(
     r"(^|\.)(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\."
 )
@@ -43,7 +43,9 @@ def fetch_adapter(path: str) -> Path:
     """From a folder or a hub id."""
     folder = user_path(path)
     if not folder.is_dir():
-        if folder.exists() or not re.fullmatch(hub.REPO_ID, path):
+        if folder.exists():
+            raise ModelError(f"the adapter {path!r} is a file: name PEFT's folder, with {_CONFIG}")
+        if not re.fullmatch(hub.REPO_ID, path):
             raise ModelError(f"the adapter {path!r} is neither a folder nor a hub id")
         folder = hub.snapshot_folder(path, None)
         if not all((folder / name).is_file() for name in _FILES):
@@ -57,7 +59,8 @@ def fetch_adapter(path: str) -> Path:
 def read_adapter(path: str) -> dict[str, LoraModule]:
     """By module. A vision or audio tower cannot change a reply to text, so its are left out."""
     folder = fetch_adapter(path)
-    config, file = read_json(folder / _CONFIG), Checkpoint([folder / _WEIGHTS])
+    config = {key: it for key, it in read_json(folder / _CONFIG).items() if it is not None}
+    file = Checkpoint([folder / _WEIGHTS])
     _check(path, config)
     pairs: dict[str, dict[str, StoredTensor]] = {}
     for name, (_, _, entry) in file.entries.items():
@@ -72,12 +75,14 @@ def read_adapter(path: str) -> dict[str, LoraModule]:
 
 
 def _check(path: str, config: dict[str, Any]) -> None:
+    if config.get("use_rslora", False) not in (True, False):
+        raise ModelError(f"use_rslora of the adapter {path} must be true or false")
     refused = [key for key in _UNSUPPORTED if config.get(key)]
-    if config.get("peft_type", "LORA") != "LORA":
+    if str(config.get("peft_type", "lora")).lower() != "lora":
         refused.append("peft_type")
-    if config.get("bias") not in ("none", None):
+    if str(config.get("bias")).lower() != "none":
         refused.append("bias")
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
+    if str(config.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
     if refused:
         raise ModelError(

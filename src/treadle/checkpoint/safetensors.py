@@ -103,6 +103,7 @@ def _read_header(part: Part) -> tuple[int, dict[str, _Entry]]:
     """Return where the data starts, and the tensors' entries."""
     data_start = 8 + int.from_bytes(part.read(0, 8), "little")
     if data_start > min(part.size, _MOST_HEADER_BYTES):
+        part.refuse_lfs_pointer()
         raise ModelError(f"{part.name} is cut short or is not a safetensors file")
     header = msgspec.json.decode(part.read(8, data_start - 8), type=dict[str, object])
     header.pop("__metadata__", None)

@@ -23,6 +23,13 @@ class Origin:
     shape: tuple[int, int]  # of the whole module
     columns: range
     row_picks: tuple[Sequence[range], ...] = ()  # each picks among the rows of the one before
+    alias: Origin | None = None  # the same part, where a GGUF file hides which module it was
+
+    def spellings(self) -> list[Origin]:
+        if not (alias := self.alias):
+            return [self]
+        picks = (*alias.row_picks, *self.row_picks)
+        return [self, replace(alias, columns=self.columns, row_picks=picks)]
 
 
 class Adapters:
@@ -32,13 +39,14 @@ class Adapters:
         """`targets` are the last words of modules' names. None means all."""
         self.slots, self.max_rank, self.targets = slots, max_rank, targets
         self.module_names: set[str] = set()  # that could be targets
-        self._matrices: list[tuple[Packer, Matrix, Sequence[int] | None, list[Origin | None]]] = []
+        self._matrices: list[tuple[Packer, Matrix, Sequence[int] | None, list[list[Origin]]]] = []
 
     def pack(
         self, packer: Packer, stored: StoredMatrix, origins: Sequence[Origin | None]
     ) -> Matrix:
-        self.module_names |= {it.module.rpartition(".")[2] for it in origins if it}
-        own = [it if it and self._is_target(it.module) else None for it in origins]
+        spelled = [origin.spellings() if origin else [] for origin in origins]
+        self.module_names |= {it.module.rpartition(".")[2] for each in spelled for it in each}
+        own = [[it for it in each if self._is_target(it.module)] for each in spelled]
         if not any(own):
             return packer.matrix(stored)
         room = AdapterRoom(self.slots, tuple(self.max_rank if it else 0 for it in own))
@@ -48,7 +56,7 @@ class Adapters:
 
     def check(self, path: str, modules: dict[str, LoraModule], layers: range, count: int) -> None:
         """Raise unless all that it has for these of the model's `count` layers fits."""
-        origins = (it for *_, own in self._matrices for it in own if it)
+        origins = (it for *_, own in self._matrices for each in own for it in each)
         shapes = {_place(it.module): it.shape for it in origins}
         for name, module in modules.items():
             place, shape = _place(name), (module.up.shape[0], module.down.shape[1])
@@ -79,8 +87,7 @@ class Adapters:
     def fill(self, slot: int, modules: dict[str, LoraModule]) -> None:
         by_place = {_place(name): (name, module) for name, module in modules.items()}
         for packer, matrix, order, origins in self._matrices:
-            found = ((it, it and by_place.get(_place(it.module))) for it in origins)
-            parts = [_cut(*named, it, order) if it and named else None for it, named in found]
+            parts = [_find(by_place, spellings, order) for spellings in origins]
             packer.set_adapter(matrix, slot, parts)
 
     def _is_target(self, module: str) -> bool:
@@ -91,6 +98,17 @@ def _place(module: str) -> tuple[int, str]:
     """Its layer, or -1, and its name there."""
     found = _IN_LAYER.fullmatch(module)
     return (int(found[1]), found[2]) if found else (-1, module.rpartition(".")[2])
+
+
+def _find(
+    modules: dict[tuple[int, str], tuple[str, LoraModule]],
+    spellings: list[Origin],
+    order: Sequence[int] | None,
+) -> LowRank | None:
+    for origin in spellings:
+        if named := modules.get(_place(origin.module)):
+            return _cut(*named, origin, order)
+    return None
 
 
 def _cut(name: str, module: LoraModule, origin: Origin, order: Sequence[int] | None) -> LowRank:

@@ -19,7 +19,9 @@ def settle_adapters(server_args: Args, model: ModelConfig) -> Args:
     first = {path: read_adapter(path) for path in args.adapters.values()}
     ranks = [module.rank for modules in first.values() for module in modules.values()]
     args.max_lora_rank = args.max_lora_rank or max([DEFAULT_LORA_RANK, *ranks])
-    args.max_loaded_loras = args.max_loaded_loras or max(DEFAULT_LOADED_LORAS, len(args.adapters))
+    args.max_loaded_loras = args.max_loaded_loras or max(
+        DEFAULT_LOADED_LORAS, len(args.adapters) + 1
+    )
     room = adapter_room(args)
     assert room
     DryRun(model, args.load_format).load(Shard(), CountingPacker("torch", None, "float32"), room)

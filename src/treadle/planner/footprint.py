@@ -78,9 +78,8 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
 
 
 def whole_rows(args: ServerArgs, model: ModelConfig) -> int:
-    """The most tokens in one pass, if texts cannot be cut."""
-    longest = max(args.context_length or model.usual_context_length, args.prompt_tokens_per_step)
-    return longest if model.reads_whole_texts else 0
+    """The longest text that one pass must hold, if texts cannot be cut."""
+    return (args.context_length or model.usual_context_length) * model.reads_whole_texts
 
 
 def has_quantized_file(args: ServerArgs, model: ModelConfig) -> bool:

@@ -72,10 +72,10 @@ def cut_into_batches(
 
 
 def pack_whole_texts(chunks: list[Chunk], max_rows: int, wants_first: bool) -> Iterator[Batch]:
-    """Each text's wanted row is its last, or else the first that is pooled."""
+    """A longer text has a batch to itself. The wanted row is the last, or the first pooled one."""
     batch = Batch()
     for index, chunk in enumerate(chunks):
-        if batch.size + chunk.end > max_rows:
+        if batch.size and batch.size + chunk.end > max_rows:
             yield batch
             batch = Batch()
         options = chunk.request.pooling or PoolingOptions()

@@ -14,12 +14,13 @@ class CacheTraits:
 
     window: int = 0  # the widest of the window layers; 0 if there is none
     turn_end_ids: tuple[int, ...] = ()
+    pools: bool = False  # it takes only requests with `pooling`
     reads_whole_texts: bool = False  # it keeps nothing, and a chunk must be a whole prompt
 
     @classmethod
     def of(cls, config: ModelConfig) -> Self:
         window = max(cache.window for cache in config.layer_caches)
-        return cls(window, config.eos_token_ids, config.reads_whole_texts)
+        return cls(window, config.eos_token_ids, bool(config.pooling), config.reads_whole_texts)
 
 
 @dataclass(slots=True)

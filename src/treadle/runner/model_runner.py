@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from treadle.backends.collectives import Collectives
 
 _WHOLE_MODEL = Shard()
+_TEXT_STEP_WORK = 15_000_000  # a small encoder takes longer steps, or their upkeep would show
 _LEAST_MASK_SECONDS = 0.002  # masks may take half as long as their step, or this
 # The server keeps the sampling settings that it started with.
 _FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults", "suppress_tokens", "begin_suppress_tokens")
@@ -70,13 +71,12 @@ class ModelRunner:
         adapter_room: Callable[[], Adapters | None] = lambda: None,
         adapter_paths: Iterable[str] = (),
         is_embedding: bool = False,
-        step_tokens: int = 0,
     ) -> None:
         self._adapter_room, self._adapter_paths = adapter_room, dict(enumerate(adapter_paths))
         self._folder = fetch_metadata(model_path, revision)
         self._is_embedding = is_embedding
         self._config = config = load_model_config(self._folder, is_embedding)
-        longest = max(context_length or config.max_context_length, step_tokens)
+        longest = context_length or config.usual_context_length
         task = Task(bool(config.pooling), longest * config.reads_whole_texts)
         self._context_length = context_length
         self._shard = shard
@@ -112,6 +112,9 @@ class ModelRunner:
         self.cache_traits = CacheTraits.of(config)
         self.free_tokens_per_step = self._backend.free_tokens_per_step
         self.ample_tokens_per_step = self._backend.ample_tokens_per_step * config.expert_sparsity
+        if config.reads_whole_texts:
+            work = config.num_layers * config.hidden_size**2
+            self.ample_tokens_per_step *= min(max(_TEXT_STEP_WORK // work, 6), 16)
         self.attention_parity = _attention_parity(config)
         overlap &= shard == _WHOLE_MODEL and not task.pools
         self.runs_ahead = overlap and self._backend.runs_ahead
@@ -153,7 +156,6 @@ class ModelRunner:
             adapter_room=partial(adapter_room, args),
             adapter_paths=args.adapters.values(),
             is_embedding=args.is_embedding,
-            step_tokens=args.prompt_tokens_per_step,
         )
 
     def describe(self) -> dict[str, object]:

@@ -22,6 +22,7 @@ class AdapterTable:
 
     def __init__(self, args: ServerArgs, runner: Runner) -> None:
         self._runner, self._slots = runner, args.max_loaded_loras or 0
+        self._base_name = args.model_name
         self._numbers = itertools.count(1)
         self._holders: Counter[int] = Counter()  # of each slot: its name, and open requests
         self._loaded: dict[str, _Loaded] = {}
@@ -35,7 +36,8 @@ class AdapterTable:
         if request.lora_path and request.lora_path not in self._loaded:
             known = ", ".join(map(repr, self._loaded)) or "none"
             raise RequestError(
-                f"there is no model or adapter {request.lora_path!r}; the adapters are: {known}",
+                f"there is no adapter {request.lora_path!r}; the base model is "
+                f"{self._base_name!r}, and the adapters are: {known}",
                 status=404,
             )
 
@@ -61,7 +63,7 @@ class AdapterTable:
         else:
             if old and not call.may_replace:
                 raise ModelError(f"the adapter {call.name!r} is loaded already")
-            slot = self._free_slot()
+            slot = self._free_slot(is_replacing=bool(old))
             self._runner.load_adapter(slot, call.path, confirm)
             self._name(call.name, call.path, slot)
         if old:
@@ -71,10 +73,11 @@ class AdapterTable:
         self._loaded[name] = _Loaded(path, slot, next(self._numbers))
         self._holders[slot] += 1
 
-    def _free_slot(self) -> int:
+    def _free_slot(self, *, is_replacing: bool) -> int:
         for slot in range(self._slots):
             if not self._holders[slot]:
                 return slot
         ending = self._slots - len(self._loaded)
         fix = f"{ending} will be free once their requests end" if ending else "unload one"
+        fix += ", since a replacement needs a free place too" * is_replacing
         raise ModelError(f"all {self._slots} places of --max-loaded-loras are taken: {fix}")

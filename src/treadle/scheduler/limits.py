@@ -5,7 +5,7 @@ from typing import Self
 
 from treadle.args.server_args import ServerArgs
 from treadle.errors import RequestError
-from treadle.messages import PoolingOptions
+from treadle.messages import TokenizedRequest
 from treadle.runner.interface import Runner
 
 
@@ -24,12 +24,14 @@ class Limits:
     draft_tokens: int  # per request; 0 is no speculation
     stages: int  # the steps in flight that work at once
     runs_ahead: bool
+    pools: bool
 
     @classmethod
     def of(cls, args: ServerArgs, runner: Runner) -> Self:
         assert args.context_length and args.max_running_requests, "the arguments are not planned"
-        prompt_tokens = min(args.prompt_tokens_per_step, args.max_tokens)
         ample, given = runner.ample_tokens_per_step, args.chunked_prefill_size or 0
+        usual = ample if runner.cache_traits.reads_whole_texts else args.prompt_tokens_per_step
+        prompt_tokens = min(given or usual, args.max_tokens)
         return cls(
             context=args.context_length,
             requests=args.max_running_requests,
@@ -44,13 +46,16 @@ class Limits:
             draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
             stages=1 if runner.runs_ahead else runner.max_steps_in_flight,
             runs_ahead=runner.runs_ahead,
+            pools=runner.cache_traits.pools,
         )
 
-    def check_prompt(self, length: int, pooling: PoolingOptions | None = None) -> None:
+    def check_prompt(self, request: TokenizedRequest) -> None:
         """Workers check this first, but one that a plug-in changed must not jam the queue."""
-        if not 0 < length <= self.context:
+        if not 0 < (length := len(request.input_ids)) <= self.context:
             raise RequestError(f"the prompt must have 1 to {self.context} tokens, not {length}")
-        if pooling and not 0 <= pooling.first_pooled < length:
+        if bool(request.pooling) != self.pools:
+            raise RequestError(f"this model {'does not generate' if self.pools else 'generates'}")
+        if request.pooling and not 0 <= request.pooling.first_pooled < length:
             raise RequestError("the text has no token after its prompt")
 
 

@@ -249,7 +249,7 @@ class Scheduler:
         try:
             self._check_room(len(requests))
             for request in requests:
-                self._limits.check_prompt(len(request.input_ids), request.pooling)
+                self._limits.check_prompt(request)
                 self._adapters.check(request)
                 self.check_request(request)
         except RequestError as error:

@@ -44,8 +44,7 @@ class CpuBackend:
         weight_cache: WeightCache | None = None,
         task: Task = GENERATION,
     ) -> None:
-        self._pools = task.pools
-        self.forward_rows = max(self.forward_rows, task.whole_rows)
+        self._task = task
         self._kernels = choose_kernels()
         warn_of_slow_kernels(self._kernels, precision)
         self._threads = threads
@@ -72,11 +71,12 @@ class CpuBackend:
             self._weight_cache = replace(self._weight_cache, may_write=False)
         packer = make_packer(self._cpu, self._precision)
         model = build(packer)
-        body = Recorder(self._cpu, self.forward_rows, self._caches, self._collectives)
+        rows = max(self.forward_rows, self._task.whole_rows)
+        body = Recorder(self._cpu, rows, self._caches, self._collectives)
         hidden, head = model.forward(body), None
         if hidden is not None:
             ops = Recorder(self._cpu, self.logit_rows, self._caches, self._collectives)
-            finish = model.pooled if self._pools else model.logits
+            finish = model.pooled if self._task.pools else model.logits
             head = _Head(ops.program, finish(ops, ops.take_rows(hidden)).buffer)
         self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
         self._is_rounded = bool(self._precision) or packer.has_blocks

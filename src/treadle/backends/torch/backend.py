@@ -53,7 +53,7 @@ class TorchBackend:
         self._context_length = context_length
         self._max_running_requests = max_running_requests
         self._task = task
-        self.forward_rows = max(self._device.forward_rows, task.whole_rows)
+        self.forward_rows = self._device.forward_rows
         self.logit_rows = self._device.logit_rows
         self.free_tokens_per_step = self._device.free_tokens_per_step
         self.ample_tokens_per_step = self.forward_rows

@@ -86,6 +86,7 @@ def read_header(parts: Sequence[Part]) -> Header:
 def _read_part(part: Part, index: int) -> Header:
     cursor = _Cursor(part)
     if part.size < 4 or cursor.take(4) != b"GGUF":
+        part.refuse_lfs_pointer()
         raise ModelError(
             f"{part.name} is not a GGUF file: name one, a model's folder or its hub id"
         )

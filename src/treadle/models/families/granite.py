@@ -6,6 +6,7 @@ from typing import Any
 from treadle.backends.interface import Activations, Norm, Ops
 from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
+from treadle.models.adapters import Origin
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import FULL, ModelConfig, Settings
 from treadle.models.decoder import Block, Layer, PreNormLayer
@@ -13,6 +14,7 @@ from treadle.models.families.llama import LLAMA_LAYER, Llama, PairedGguf
 from treadle.models.family import Family, shape
 from treadle.models.weights import Weights
 
+_INPUTS, _OUTPUT = "shared_mlp.input_linear", "shared_mlp.output_linear"  # in Granite 4
 # By their keys in GGUF files.
 _FACTORS = {
     "embedding_scale": "embedding_multiplier",
@@ -48,6 +50,23 @@ class Granite(Llama):
             rope=raw["position_embedding_type"] == "rope",
             scale=raw["attention_multiplier"],
         )
+
+    def mlp(self, weights: Weights) -> Block:
+        if not self.config.raw.gguf:
+            return super().mlp(weights)
+        # The file may be of Granite 4, whose adapters know the MLP by other names.
+        hidden, inner = self.config.hidden_size, weights.layer.mlp_size
+        fused = Origin(weights.prefix + _INPUTS, (2 * inner, hidden), range(hidden))
+        parts = []
+        for name, size, alias in (
+            ("gate", (inner, hidden), replace(fused, row_picks=([range(inner)],))),
+            ("up", (inner, hidden), replace(fused, row_picks=([range(inner, 2 * inner)],))),
+            ("down", (hidden, inner), Origin(weights.prefix + _OUTPUT, (hidden, inner), range(0))),
+        ):
+            bias = self.config.raw.get("mlp_bias", False)
+            part = weights.projection(f"mlp.{name}_proj", *size, bias=bias)
+            parts.append(replace(part, origin=part.origin and replace(part.origin, alias=alias)))
+        return Mlp(weights, parts[:2], parts[2])
 
     def final_norm(self, weights: Weights) -> Norm:
         return self._stream_norm(weights, "norm")
@@ -95,8 +114,8 @@ class Granite4(Granite):
 
     def mlp(self, weights: Weights) -> Block:
         hidden, inner = self.config.hidden_size, weights.layer.mlp_size
-        inputs = weights.projection("shared_mlp.input_linear", 2 * inner).split(inner, inner)
-        return Mlp(weights, inputs, weights.projection("shared_mlp.output_linear", hidden, inner))
+        inputs = weights.projection(_INPUTS, 2 * inner).split(inner, inner)
+        return Mlp(weights, inputs, weights.projection(_OUTPUT, hidden, inner))
 
 
 class Granite4Family(GraniteFamily):

@@ -66,7 +66,7 @@ def test_a_cut_or_missing_shard_is_named(sharded):
         shard.write_bytes(whole[:kept])
         assert f"{shard.name} is cut short" in error_of(shard.parent)
     shard.write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "not a safetensors file" in error_of(shard.parent)
+    assert "git lfs pull" in error_of(shard.parent)
     shard.unlink()
     assert shard.name in error_of(shard.parent)
 
@@ -146,7 +146,7 @@ def test_stacked_experts_give_the_same_bits(tiny_family, tmp_path):
     ("family", "changes", "words"),
     [
         ("llama", {"model_type": "mamba9", "architectures": ["Mamba9ForCausalLM"]}, "Mamba9For"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClass"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClass"),
         ("llama", {"model_type": "own", "auto_map": {"AutoModel": "x.Y"}}, "not supported"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("llama", {"hidden_act": "relu2"}, "relu2"),
@@ -165,10 +165,9 @@ def test_stacked_experts_give_the_same_bits(tiny_family, tmp_path):
         ("qwen3", {"layer_types": ["conv"] * 3}, "'conv'"),
         ("qwen3_moe", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_moe", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gemma4_moe", {"per_layer_config": {"1": {"hidden_size": 8}}}, "hidden_size"),
-        ("llama", {"is_causal": False}, "is_causal"),
+        ("mistral", {"is_causal": False}, "is_causal"),
         ("gemma4_moe", {"is_causal": False}, "is_causal"),
         ("llama", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -109,6 +109,11 @@ class Decoder:
     def check(cls, config: ModelConfig) -> None:
         """Raise `ModelError` for settings that would change the maths and are not implemented."""
         activation_of(config)
+        is_two_way = config.raw.get("use_bidirectional_attention") in (True, "all")
+        if is_two_way and not config.layers[0].cache.ahead:
+            raise ModelError(
+                f"use_bidirectional_attention is not supported for {config.model_type}"
+            )
         has_window = any(layer.layer_type == SLIDING for layer in config.layers)
         if has_window and not config.raw.get("is_causal", True):
             raise ModelError("is_causal: false is not supported together with a sliding window")

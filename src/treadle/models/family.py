@@ -68,8 +68,7 @@ class Family:
 
     def sees_ahead(self, raw: Settings) -> bool:
         """Whether tokens see later ones. A window then reaches half its size each way."""
-        is_two_way = raw.get("use_bidirectional_attention") in (True, "all")
-        return is_two_way or not raw.get("is_causal", True)
+        return not raw.get("is_causal", True)
 
     def classifier(self, raw: Settings, labels: int) -> tuple[PoolingMode, tuple[Dense, ...]]:
         """The head of its `ForSequenceClassification` architecture."""

@@ -90,7 +90,7 @@ def test_a_missing_cut_or_renamed_part_is_named(tmp_path, path):
 
 def test_other_things_than_a_gguf_file(tmp_path, path):
     assert "is no file" in refusal(path)
-    for content in ("", "version https://git-lfs.github.com/spec/v1\n"):
+    for content in ("", "<html>"):
         path.write_text(content)
         assert "is not a GGUF file" in refusal(path)
     assert f"{path} is not a GGUF file" in refusal(tmp_path)

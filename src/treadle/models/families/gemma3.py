@@ -103,6 +103,9 @@ class Gemma3Family(Family):
     implements = ("final_logit_softcapping",)
     gguf = _Gguf("gemma3", architecture="Gemma3ForCausalLM", layer=GEMMA_LAYER)
 
+    def sees_ahead(self, raw: Settings) -> bool:
+        return bool(raw.get("use_bidirectional_attention")) or super().sees_ahead(raw)
+
     def complete(self, raw: Settings) -> None:
         full_attention_every(raw, raw.size("sliding_window_pattern", 6), SLIDING)
         ropes = raw.table("rope_parameters")

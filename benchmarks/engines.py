@@ -127,7 +127,9 @@ class HttpEngine(Engine):
 
 
 def treadle(model: str | Path, precision: str, *flags: object) -> HttpEngine:
+    """Drafts are off unless the flags say otherwise, so that kernels are compared."""
     serve = [sys.executable, "-m", "treadle.launch_server", "--model-path", model]
+    serve += ["--speculative-algorithm", "NONE"]
     return HttpEngine(*serve, *PRECISIONS[precision].flags.split(), *flags)
 
 
@@ -135,13 +137,15 @@ def llama_program(cache: Path, name: str) -> Path:
     return cache / "llama-source/build/bin" / f"llama-{name}"
 
 
-def llama_cpp(cache: Path, weights: Path, batch: int, workload: Workload) -> HttpEngine:
+def llama_cpp(
+    cache: Path, weights: Path, batch: int, workload: Workload, *more: object
+) -> HttpEngine:
     """Its slots do not share a prefix, so one slot is its best on the prefix workload."""
     flags = f"--offline --no-ui --fit off --no-warmup --cache-ram 0 -fa on -no-kvu -ub {batch}"
     slots = 1 if workload.shared_tokens else workload.streams
     context = slots * max(workload.prompt_tokens + 256, 2048 // slots)
     options = ["-m", weights, "-t", THREADS, "-np", slots, "-c", context, *flags.split()]
-    return HttpEngine(llama_program(cache, "server"), *options)
+    return HttpEngine(llama_program(cache, "server"), *options, *more)
 
 
 class OpenVino(Engine):

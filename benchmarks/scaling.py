@@ -28,7 +28,9 @@ def tokens_per_second(engine: treadle.Engine, requests: int, tokens: int = 48) -
 
 def layouts(model: str) -> None:
     for tp, pp, dp in LAYOUTS:
-        with treadle.Engine(model, tp_size=tp, pp_size=pp, dp_size=dp) as engine:
+        with treadle.Engine(
+            model, tp_size=tp, pp_size=pp, dp_size=dp, speculative_algorithm="NONE"
+        ) as engine:
             speeds = [max(tokens_per_second(engine, n) for _ in range(2)) for n in (1, 16)]
             children = psutil.Process().children()
             ranks = [c for c in children if any(w.startswith("scheduler") for w in c.cmdline())]
@@ -56,7 +58,9 @@ async def converse(engine: treadle.Engine, seed: int) -> list[dict[str, int]]:
 
 async def routing(model: str) -> None:
     for replicas, method in ((1, "cache_aware"), *((n, m) for n in (2, 4) for m in METHODS)):
-        with treadle.Engine(model, dp_size=replicas, load_balance_method=method) as engine:
+        with treadle.Engine(
+            model, dp_size=replicas, load_balance_method=method, speculative_algorithm="NONE"
+        ) as engine:
             talks = await asyncio.gather(*(converse(engine, seed) for seed in range(12)))
         cached, prompt = (
             sum(meta[key] for talk in talks for meta in talk)

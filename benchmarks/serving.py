@@ -1,8 +1,7 @@
-"""Treadle alone: latency beside a long prompt, speculation, and the cost of the front end."""
+"""Treadle alone: latency beside a long prompt, and the cost of the front end."""
 
 import argparse
 import asyncio
-import statistics
 import time
 from typing import Any
 
@@ -40,29 +39,6 @@ def latency() -> None:
             print(f"{result['name']}: first token {first}, between tokens {between}")
 
 
-def speculation() -> None:
-    passage = corpus_text()[3000:3700]
-    prompts = {
-        "copying": f"Text: {passage}\n\nThe same text again: {passage[:40]}",
-        "a story": "Once upon a time, in a village by the sea,",
-    }
-    with (
-        engines.treadle(MODEL, "int8") as plain,
-        engines.treadle(MODEL, "int8", "--speculative-algorithm", "NGRAM") as drafting,
-    ):
-        for task, prompt in prompts.items():
-            request = {"prompt": prompt, "max_tokens": 128, "temperature": 0, "ignore_eos": True}
-            rates, texts = {plain: [], drafting: []}, set()
-            for engine in [plain, drafting] * 4:
-                start = time.perf_counter()
-                texts.add(engine.post("/v1/completions", request)["choices"][0]["text"])
-                rates[engine].append(128 / (time.perf_counter() - start))
-            assert len(texts) == 1, "speculation changed the output"
-            # The first of each fills the prefix cache.
-            without, with_drafts = (statistics.median(each[1:]) for each in rates.values())
-            print(f"{task}: {without:.1f} tok/s plain, {with_drafts:.1f} with NGRAM")
-
-
 class TimedScheduler(treadle.Scheduler):
     """Prints the share of a request's time that is spent outside the native calls."""
 
@@ -97,7 +73,7 @@ class TimedEngine(treadle.Engine):
 def overhead() -> None:
     single, source = WORKLOADS["single"], prompt_source(MODEL, 0)
     params = {"max_new_tokens": single.output_tokens, "temperature": 0, "ignore_eos": True}
-    with TimedEngine(model_path=MODEL, quantization="int8") as engine:
+    with TimedEngine(model_path=MODEL, quantization="int8", speculative_algorithm="NONE") as engine:
         for _ in range(3):
             list(engine.generate(None, params, source.prompts(single)[0], stream=True))
 
@@ -123,7 +99,7 @@ def workers() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (latency, speculation, overhead, workers)}
+    parts = {part.__name__: part for part in (latency, overhead, workers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     for name in parser.parse_args().parts:

@@ -58,7 +58,8 @@ void run_program(Program& program, nb::iterable spans, Ints taken_rows) {
         sequences.push_back({field<Ints>(span, "token_ids"), field<int>(span, "start"),
                              field<Ints>(span, "pages"), field<Ints>(span, "window_pages"),
                              field<int>(span, "state_slot"), field<int>(span, "adapter"),
-                             field<int>(span, "second_type_start"), field<int>(span, "first_pooled")});
+                             field<int>(span, "second_type_start"), field<int>(span, "first_pooled"),
+                             field<int>(span, "guesses")});
     }
     nb::gil_scoped_release unlocked;
     program.run(std::move(sequences), std::move(taken_rows));

@@ -47,7 +47,7 @@ struct Convolution {
         const int kept = shape.conv_taps - 1, columns = shape.conv_columns();
         float* tail = cache->tail(sequence.state_slot, layer);
         for (int i = 0; i < kept; i++) {
-            const float* source = input_at(sequence, int(sequence.token_ids.size()) - kept + i);
+            const float* source = input_at(sequence, sequence.certain() - kept + i);
             std::memmove(tail + i * columns, source, columns * sizeof(float));
         }
     }
@@ -92,12 +92,24 @@ struct DeltaNet : Convolution {
             decays[i] = exponent < -30 ? 0 : std::exp(exponent);  // or the state would go denormal
             rates[i] = 1 / (1 + std::exp(-own[0]));
         }
-        const float* row = mixed->row(first);
-        program.kernels.delta_rule({tokens, shape.key_dim, shape.value_dim, row + key_at,
-                                    row + keys + key_at, row + 2 * keys + value_at, mixed->stride,
-                                    decays.data(), rates.data(),
-                                    spec.cache->head(sequence.state_slot, spec.layer, head),
-                                    output->row(first) + value_at, output->stride});
+        const auto advance = [&](int from, int end, float* state) {
+            const float* row = mixed->row(first + from);
+            program.kernels.delta_rule({end - from, shape.key_dim, shape.value_dim, row + key_at,
+                                        row + keys + key_at, row + 2 * keys + value_at, mixed->stride,
+                                        &decays[from], &rates[from], state,
+                                        output->row(first + from) + value_at, output->stride});
+        };
+        float* state = spec.cache->head(sequence.state_slot, spec.layer, head);
+        advance(0, sequence.certain(), state);
+        if (sequence.guesses) {
+            struct alignas(64) Line {
+                float floats[kMaxLanes];
+            };
+            static thread_local std::vector<Line> copy;
+            copy.resize(shape.head_floats() / kMaxLanes);
+            std::memcpy(copy.data(), state, shape.head_floats() * sizeof(float));
+            advance(sequence.certain(), tokens, reinterpret_cast<float*>(copy.data()));
+        }
         for (int i = first; i < first + tokens; i++) {
             float* result = output->row(i) + value_at;
             spec.norm.apply(program.kernels, result, result);

@@ -18,7 +18,10 @@ struct Sequence {
     int state_slot;
     int adapter = -1;   // its slot in each matrix that has adapters
     int second_type_start = 0, first_pooled = 0;
+    int guesses = 0;    // of its last tokens, which must leave no trace in a recurrent state
     int first_row = 0;  // in the batch
+
+    int certain() const { return token_ids.size() - guesses; }
 };
 
 // One token of a sequence.

@@ -55,6 +55,7 @@ void Program::check_sequence(const Sequence& sequence) const {
     };
     check_pages(sequence.pages, 0, limits.pages);
     check_pages(sequence.window_pages, sequence.start - limits.window + 1, limits.window_pages);
+    check(sequence.guesses >= 0 && sequence.certain() >= 0, "there are more guesses than tokens");
     check(sequence.first_pooled >= 0 && sequence.first_pooled < end, "nothing is left to pool");
     for (int token_id : sequence.token_ids) check(token_id >= 0, "a token id is negative");
     check(!limits.states ||

@@ -84,6 +84,7 @@ class TokenizedRequest(Struct, omit_defaults=True, kw_only=True):
     pooling: PoolingOptions | None = None  # `max_new_tokens` is then 0
     text: TextOptions | None = None  # None: token ids only
     stream: bool = False  # if not, output may be held back and sent in larger pieces
+    prediction: list[int] = []  # the caller's guess at the output, which only speeds it up
     priority: int = 0  # higher runs first
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
     lora_path: str = ""  # the name of its adapter
@@ -173,7 +174,9 @@ class Load(Struct, kw_only=True):
     model_path: str
     weight_version: str
     prompt_tokens: int = 0  # so far, cached or not: what the hit rate is a share of
-    generated_tokens: int = 0  # so far
+    generated_tokens: int = 0  # so far, as are the next two
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     live_values: list[LiveValue] = []  # if they were asked for
     adapters: dict[str, str] = {}  # the paths of those that are loaded, by name
     replicas: list["Load"] = []  # if there are several, of which this is the total

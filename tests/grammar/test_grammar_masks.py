@@ -28,7 +28,7 @@ def allows(grammars, key, token_id):
 
 
 def finishes(grammars, key, token_id):
-    grammars.advance({key: token_id})
+    grammars.advance({key: [token_id]})
     return grammars.is_finished(key)
 
 
@@ -62,7 +62,7 @@ def test_requests_share_a_compiled_grammar_but_not_their_places_in_it():
 
 def test_a_token_holds_even_if_nothing_can_follow_it():
     grammars = started(f"start: <[{A}]> NONE\nNONE: /x+/ & /y+/")
-    grammars.advance({"k": A})
+    grammars.advance({"k": [A]})
     with pytest.raises(RequestError, match="cannot be followed"):
         grammars.mask("k")
     assert not grammars.is_finished("k")
@@ -97,7 +97,7 @@ def test_a_cheap_grammar_does_not_queue_behind_the_masks_of_a_slow_one():
     grammars, slow = started("start: /a+/"), [f"slow {number}" for number in range(256)]
     for key in slow:
         add(grammars, key, "start: e\ne: e e | /[a-z ]/", prefill="a" * 100)
-    grammars.advance(dict.fromkeys(slow, A))
+    grammars.advance({key: [A] for key in slow})
     for _ in range(3):
         assert not finishes(grammars, "k", A)
     assert sum(map(grammars.has_state, slow)) < 128
@@ -106,11 +106,11 @@ def test_a_cheap_grammar_does_not_queue_behind_the_masks_of_a_slow_one():
 
 def test_a_new_process_goes_on_where_the_last_one_died():
     grammars = started("start: /a[ac][bc]|ba+/", "xyz")
-    grammars.advance({"x": A, "y": B})
+    grammars.advance({"x": [A], "y": [B]})
     assert allows(grammars, "y", A) and allows(grammars, "x", A)
     process = process_of(grammars)
     process.suspend()
-    grammars.advance({"x": A})
+    grammars.advance({"x": [A]})
     process.kill()
     assert allows(grammars, "x", B) and not allows(grammars, "x", A)
     assert not finishes(grammars, "y", A) and allows(grammars, "y", END_OF_TURN)

@@ -56,7 +56,7 @@ class Parts:
         wait_until(lambda: self.grammars.is_ready("k"))
 
     def accept(self, token_id):
-        self.grammars.advance({"k": token_id})
+        self.grammars.advance({"k": [token_id]})
         return self.grammars.is_finished("k")
 
     def allowed(self):

@@ -92,7 +92,6 @@ def test_derived_slots_give_way_to_a_context_that_was_asked_for(plan):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("recurrent", {"speculative_algorithm": "NGRAM"}, "drop --speculative-algorithm"),
         ("recurrent", {"max_state_slots": 8, "max_running_requests": 8}, "use 9 or more"),
         ("recurrent", {"max_state_slots": 10**4}, "lower --max-state-slots"),
         ("recurrent", {"max_running_requests": 10**4}, "lower --max-running-requests"),
@@ -174,7 +173,6 @@ def check_plan(args, model, memory, result):
         assert result.max_state_slots >= result.max_running_requests + (
             not args.disable_radix_cache
         )
-        assert not args.speculative_algorithm
 
     # Each machine or GPU holds its ranks, counted one by one.
     pools = result.max_total_tokens, result.max_window_tokens or 0, result.max_state_slots or 0

@@ -55,6 +55,7 @@ class FakeRunner:
         self.runs_ahead = runs_ahead
         self.free_tokens_per_step = free_tokens_per_step
         self.ample_tokens_per_step = 64
+        self.draft_row_cost, self.drafters = 0.04, []
         self.attention_parity = 10**9
         self.cache_traits = CacheTraits(window, (TURN_END,))
         self.model = model
@@ -154,7 +155,7 @@ class FakeRunner:
             [token] = self._sampled[request.key]
             chunk.token_ids.append(token)
         assert 0 <= chunk.start < chunk.end <= len(chunk.token_ids)
-        assert not (chunk.draft and (request.sampling.grammar or self.states))
+        assert not (chunk.draft and request.sampling.grammar)
         fails = chunk.start <= self.fail_at.get(request.key, -1) < chunk.end
         self._compute(chunk, fails)
         if fails:
@@ -187,7 +188,7 @@ class FakeRunner:
             assert not chunk.start or self.states[source] == history[chunk.start - 1], key
             for slot in [chunk.state_slot] + [chunk.save_to] * (chunk.save_to >= 0):
                 assert slot in self.states
-                self.states[slot] = None if fails else history[-1]
+                self.states[slot] = None if fails else history[chunk.end - 1]
 
     def _sample(self, chunk, result):
         tokens = list(chunk.token_ids)

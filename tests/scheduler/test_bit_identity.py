@@ -9,7 +9,7 @@ import pytest
 from tests.scheduler.rig import Recording, Rig, request
 from treadle.messages import LogprobOptions
 from treadle.runner.model_runner import ModelRunner
-from treadle.scheduler.ngram import NgramDrafter
+from treadle.scheduler.lookup import LookupDrafter
 
 PAGES = 128
 NEW = 30
@@ -137,11 +137,12 @@ def test_drafts_that_go_wrong_at_each_place(model, make_rig, monkeypatch):
     for key, expected in model.alone.items():
         truth, wrong_at = PROMPT + expected.token_ids, cycle([0, 1, 4, None])
 
-        def draft(drafter, limit, truth=truth, wrong_at=wrong_at):
-            guesses, wrong = truth[len(drafter._tokens) :][:limit], next(wrong_at)
-            return [token + (index == wrong) for index, token in enumerate(guesses)]
+        def improve(_, drafts, truth=truth, wrong_at=wrong_at):
+            [draft], wrong = drafts, next(wrong_at)
+            for index, token in enumerate(truth[len(draft.known) :][: draft.limit]):
+                draft.add(token + (index == wrong), object(), 1.0)
 
-        monkeypatch.setattr(NgramDrafter, "draft", draft)
+        monkeypatch.setattr(LookupDrafter, "improve", improve)
         rig.run(subject(key))
         assert 10 < rig[key].stats.accepted_tokens < rig[key].stats.drafted_tokens
     model.assert_same(rig.replies)

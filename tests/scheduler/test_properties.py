@@ -48,7 +48,7 @@ class Traffic:
             chunked_prefill_size=rng.choice([3, 16, 40, 256]),
             schedule_policy=policy,
             disable_radix_cache=policy == "fcfs" and rng.random() < 0.25,
-            speculative_algorithm=None if slots else rng.choice([None, "NGRAM"]),
+            speculative_algorithm=rng.choice([None, "NGRAM"]),
         )
         self.context = pages * PAGE_SIZE
         self.stems = [self.tokens(self.context) for _ in range(2)]

@@ -43,6 +43,11 @@ def check_effects(values: Mapping[str, Any], flags: list[Flag]) -> None:
             f"--health-timeout {values['health_timeout']:g} exceeds --watchdog-timeout "
             f"{values['watchdog_timeout']:g}, at which requests fail: raise that too"
         )
+    algorithm, draft_model = values["speculative_algorithm"], values["speculative_draft_model_path"]
+    if algorithm and (algorithm == "STANDALONE") != bool(draft_model):
+        raise ConfigError(
+            "--speculative-algorithm STANDALONE and --speculative-draft-model-path go together"
+        )
     if values["schedule_policy"] == "lpm" and values["disable_radix_cache"]:
         raise ConfigError("--schedule-policy lpm needs the cache: drop --disable-radix-cache")
 

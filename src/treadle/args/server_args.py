@@ -169,15 +169,22 @@ class ServerArgs:
         "fcfs", "who starts next: the first to come, or the longest cached prefix"
     )
     disable_radix_cache: bool = _scheduling(False, "do not reuse the KV of shared prefixes")
-    speculative_algorithm: Literal["NGRAM"] | None = _scheduling(
-        None, "draft tokens from the request's own context; the output stays the same"
+    speculative_algorithm: Literal["NGRAM", "STANDALONE", "NONE"] | None = _scheduling(
+        None,
+        "what guesses tokens ahead, which changes no output: lookups and grammars, a draft model "
+        "too, or nothing (default: NGRAM on the CPU back end)",
+    )
+    speculative_draft_model_path: str | None = _scheduling(
+        None,
+        "a small model with the same tokenizer; it implies STANDALONE",
+        aliases=["--speculative-draft-model"],
+        metavar="MODEL",
     )
     speculative_num_draft_tokens: int = _scheduling(
         8,
         "most drafted tokens per request and step",
         positive=True,
         maximum=64,
-        needs=["speculative_algorithm"],
     )
     watchdog_timeout: float = _scheduling(
         300.0, "open requests fail if a step takes this long", positive=True, **_seconds
@@ -358,6 +365,10 @@ class ServerArgs:
     def adapters(self) -> dict[str, str]:
         """The paths of `lora_paths`, by name."""
         return dict(map(checks.split_adapter, self.lora_paths))
+
+    @property
+    def speculates(self) -> bool:
+        return self.speculative_algorithm not in (None, "NONE")
 
     @property
     def prompt_tokens_per_step(self) -> int:

@@ -22,9 +22,8 @@ _ADVICE = {
     "use --preferred-sampling-params": "override-generation-config",
     "use --default-chat-template-kwargs": "chat-template-kwargs",
     "use --grpc-mode with --port": "grpc-port",
-    "use --speculative-algorithm NGRAM with --speculative-num-draft-tokens": (
-        "speculative-draft-model-path speculative-draft-model speculative-num-steps "
-        "speculative-eagle-topk speculative-config"
+    "use --speculative-draft-model-path and --speculative-num-draft-tokens": (
+        "speculative-num-steps speculative-eagle-topk speculative-config model-draft draft-max"
     ),
     "a page always holds 16 tokens; --max-total-tokens sets the pool's size": (
         "page-size block-size block-size-tokens"

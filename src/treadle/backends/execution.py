@@ -27,6 +27,7 @@ class Span:
     adapter: int = -1  # its slot
     second_type_start: int = 0  # these two are as in `PoolingOptions`
     first_pooled: int = 0
+    guesses: int = 0  # of its last tokens; on the CPU back end, recurrent layers forget them
 
 
 @dataclass(slots=True)

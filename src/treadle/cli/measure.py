@@ -98,7 +98,7 @@ def _read_reply(began: float, reply: Reply, workload: Workload) -> _Completion:
 def _read_stream(began: float, reply: Reply, workload: Workload) -> _Completion:
     text_times, finished_at = [], None
     usage: dict[str, Any] = {}
-    for moment, event in _events(reply):
+    for moment, event in events_of(reply):
         if event.get("error"):
             return _Completion(f"the stream failed: {json.dumps(event['error'])[:300]}")
         usage = event.get("usage") or usage
@@ -118,7 +118,7 @@ def _read_stream(began: float, reply: Reply, workload: Workload) -> _Completion:
     )
 
 
-def _events(reply: Reply) -> Iterator[tuple[float, dict[str, Any]]]:
+def events_of(reply: Reply) -> Iterator[tuple[float, dict[str, Any]]]:
     """Each server-sent event, with the time at which its last byte came."""
     unfinished = b""
     for moment, piece in reply.pieces:

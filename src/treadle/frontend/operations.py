@@ -159,7 +159,7 @@ def _state(manager: TokenizerManager, memory: dict[str, float], load: Load) -> d
         "memory_usage": memory | {"token_capacity": load.max_total_tokens, "graph": 0},
         **msgspec.structs.asdict(load),
     }
-    if manager.server_args.speculative_algorithm:
+    if manager.server_args.speculates:
         state["avg_spec_accept_length"] = load.spec_accept_length
     del state["replicas"], state["live_values"]
     return state

@@ -15,11 +15,23 @@ import msgspec
 
 from treadle import ipc
 from treadle.errors import RequestError, UnavailableError
-from treadle.grammar.protocol import Advance, Command, Compile, Move, Release, Reply, Setup, State
+from treadle.grammar.protocol import (
+    Advance,
+    Command,
+    Compile,
+    Look,
+    Move,
+    Release,
+    Reply,
+    Setup,
+    State,
+    Step,
+)
 from treadle.messages import Grammar, TokenizedRequest
 
 logger = logging.getLogger(__name__)
 
+_LOOK_SECONDS = 0.002  # for the masks of a step's drafts
 _GRACE_SECONDS = 0.005  # for the process to wake and answer
 
 
@@ -50,6 +62,8 @@ class Grammars:
         # By a grammar's name, and by the key of a request that has a token. None is on its way.
         self._states: dict[str, State | None] = {}
         self._unanswered = 0  # `Advance` commands
+        self._look = -2  # the number of the last, and its answer
+        self._steps: dict[str, list[Step]] | None = None
         self._lost: dict[str, Grammar] = {}  # those that the new process has yet to take up
         self._restoring: Grammar | None = None
         self._unrestored: set[str] = set()  # the states that it has yet to send
@@ -98,17 +112,31 @@ class Grammars:
         state = self._state(key)
         return not state.only_mask_failed and _checked(state).is_finished
 
-    def advance(self, tokens: dict[str, int], seconds: float = 0.0) -> None:
+    def advance(self, tokens: dict[str, list[int]], seconds: float = 0.0) -> None:
         """Move these requests on by their tokens, and wait for the states that `seconds` allow."""
         keys = [key for key in tokens if not self._state(key).error]
         for key in keys:
-            self._requests[key].token_ids.append(tokens[key])
+            self._requests[key].token_ids += tokens[key]
             self._states[key] = None
         self._send_moves((k for k in keys if self._requests[k].name not in self._lost), seconds)
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
         if any(not self._requests[key].is_slow for key in keys):
             while self._unanswered == 1 and (left := deadline - time.monotonic()) > 0:
                 self.receive(left)
+
+    def look_ahead(self, wishes: dict[str, tuple[list[int], int]]) -> dict[str, list[Step]]:
+        """Follow each draft, and go on from it. A grammar that is slow or busy gives no steps."""
+        quick = {key: it for key, it in wishes.items() if not self._requests[key].is_slow}
+        self._steps = None
+        if quick and not (self._unanswered or self._restoring):
+            self._look = next(self._serials)
+            self._send(Look(self._look, quick, _LOOK_SECONDS))
+            deadline = time.monotonic() + _LOOK_SECONDS + _GRACE_SECONDS
+            while (
+                self._steps is None and self._channel and (left := deadline - time.monotonic()) > 0
+            ):
+                self.receive(left)
+        return {key: [] for key in wishes} | (self._steps or {})
 
     def receive(self, timeout: float | None = 0) -> None:
         """Take in all replies, after waiting that long for the first."""
@@ -130,6 +158,8 @@ class Grammars:
         return state
 
     def _take(self, reply: Reply) -> None:
+        if reply.answers_look == self._look:
+            self._steps = reply.steps
         self._unanswered -= reply.answers_advance
         self._unrestored.difference_update(reply.states)
         for name in reply.states.keys() & self._states.keys():

@@ -99,6 +99,10 @@ class Matcher:
                 mask[token_id // 8] &= ~(1 << token_id % 8)
         return bytes(mask)
 
+    def forced_text(self) -> bytes:
+        """What must come next, up to the first token that is no text."""
+        return self._matcher.compute_ff_bytes().partition(_TOKEN_MARK)[0]
+
     def _forced_token(self) -> int | None:
         """The next token of forced text that holds an added one, which llguidance would fail on."""
         vocabulary = self._vocabulary

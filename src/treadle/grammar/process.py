@@ -22,14 +22,26 @@ from llguidance import LLTokenizer
 
 from treadle.checkpoint.tokenizer_file import AddedToken, end_token_ids, read_tokenizer_file
 from treadle.errors import ModelError
+from treadle.grammar.lookahead import Lookahead
 from treadle.grammar.matcher import Matcher, Vocabulary
-from treadle.grammar.protocol import Advance, Command, Compile, Move, Release, Reply, Setup, State
+from treadle.grammar.protocol import (
+    Advance,
+    Command,
+    Compile,
+    Look,
+    Move,
+    Release,
+    Reply,
+    Setup,
+    State,
+)
 from treadle.ipc import Channel, channel_to_parent
 from treadle.system import available_memory, limit_growth, prefer_as_oom_victim
 
 _COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
 _LEAST_GROWTH_BYTES = 64 * 2**20  # the threads' stacks count as growth
 _LEAST_TURN_SECONDS = 0.001  # or all the jobs of a grammar that is not yet timed would go first
+_LONGEST_STEP = 65  # tokens; a longer move takes up a grammar after a restart
 _SLOW_SECONDS = 0.01  # masks that take longer have their own thread, as none can be interrupted
 
 
@@ -48,6 +60,8 @@ class _Grammar:
 class _Request:
     grammar: _Grammar
     matcher: Matcher | None = None  # copied from the grammar's at its first token
+    lookahead: Lookahead | None = None
+    mask: bytes = b""  # of its place
 
 
 class _FairQueue:
@@ -92,6 +106,8 @@ class _Matchers:
                 self._grammars[command.name] = _Grammar(start)
             case Advance():
                 self._advance(command)
+            case Look():
+                self._look(command)
             case Release():
                 self._requests.pop(command.name, None)
                 if grammar := self._grammars.pop(command.name, None):
@@ -121,13 +137,25 @@ class _Matchers:
             grammar = self._grammars[move.name]
             request = self._requests.setdefault(move.key, _Request(grammar))
             fits = time.monotonic() + grammar.seconds < deadline and grammar.seconds < _SLOW_SECONDS
-            if fits and grammar.start.done() and len(move.token_ids) == 1:
+            if fits and grammar.start.done() and len(move.token_ids) <= _LONGEST_STEP:
                 states[move.key] = self._move(request, move)
             else:
                 deferred.append((request, move))
         self._send(Reply(states, answers_advance=True))
         for request, move in deferred:
             request.grammar.start.add_done_callback(partial(self._defer, request, move))
+
+    def _look(self, command: Look) -> None:
+        """No move of these requests is under way, as the scheduler has their states."""
+        deadline, steps = time.monotonic() + command.seconds, {}
+        for key, (given, limit) in command.wishes.items():
+            request = self._requests.get(key)
+            if request and request.matcher and request.lookahead:
+                last_start = deadline - request.grammar.seconds
+                place = request.matcher, request.mask
+                walk = request.lookahead.walk(*place, given, limit, last_start, self._with_mask)
+                steps[key] = list(walk)
+        self._send(Reply({}, answers_look=command.number, steps=steps))
 
     def _defer(self, request: _Request, move: Move, _: object = None) -> None:
         queue = self._late if request.grammar.seconds < _SLOW_SECONDS else self._slow
@@ -151,6 +179,12 @@ class _Matchers:
         if matcher.is_finished:
             return State(is_finished=True, error=_error_of(matcher))
         state = self._with_mask(matcher)
+        assert self._vocabulary
+        request.lookahead, request.mask = (
+            request.lookahead or Lookahead(self._vocabulary),
+            state.mask,
+        )
+        request.lookahead.note(move.token_ids)
         request.grammar.seconds += (time.thread_time() - began - request.grammar.seconds) / 4
         return state
 

@@ -1,5 +1,7 @@
 """What the scheduler and its grammar process say to each other, in msgpack."""
 
+from typing import Literal
+
 import msgspec
 
 from treadle.messages import Grammar, Message
@@ -23,7 +25,7 @@ class Compile(Message):
 class Move(msgspec.Struct, array_like=True):
     key: str  # a request's
     name: str  # its grammar's
-    token_ids: list[int]  # its last one, or all of them if this process is new to it
+    token_ids: list[int]  # its last few, or all of them if this process is new to it
 
 
 class Advance(Message):
@@ -31,6 +33,25 @@ class Advance(Message):
 
     moves: list[Move]
     seconds: float
+
+
+class Look(Message):
+    """Answered at once with `steps`, for those that `seconds` are enough for."""
+
+    number: int
+    wishes: dict[str, tuple[list[int], int]]  # by key: a draft, and the most steps that are of use
+    seconds: float
+
+
+Source = Literal["given", "forced", "usual"]
+
+
+class Step(msgspec.Struct, array_like=True):
+    """A token that the grammar allows, and the mask after it."""
+
+    token_id: int
+    source: Source
+    mask: bytes
 
 
 class Release(Message):
@@ -50,6 +71,8 @@ class State(msgspec.Struct, array_like=True):
 class Reply(msgspec.Struct, array_like=True):
     states: dict[str, State]  # by a grammar's name or a request's key
     answers_advance: bool = False
+    answers_look: int = -1
+    steps: dict[str, list[Step]] = {}
 
 
-Command = Setup | Compile | Advance | Release
+Command = Setup | Compile | Advance | Look | Release

@@ -17,6 +17,7 @@ from treadle.args.server_args import Args, ServerArgs
 from treadle.backends.execution import GPU_FORWARD_ROWS, GPU_LOGIT_ROWS
 from treadle.errors import ConfigError, install_hint
 from treadle.models.model_config import ModelConfig
+from treadle.planner.drafts import settle_speculation
 from treadle.planner.footprint import default_kv_dtype, has_quantized_file, whole_rows
 from treadle.units import GIB
 
@@ -58,7 +59,7 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
         raise ConfigError("--device cuda needs --backend torch: drop --backend cpu")
     cpu_only = [
         f"{dashed(name)} {value}"
-        for name in ("quantization", "kv_cache_dtype")
+        for name in ("quantization", "kv_cache_dtype", "speculative_draft_model_path")
         if (value := getattr(args, name)) not in (None, "auto", "float16")
     ]
     is_cpu_implied = bool(cpu_only) and not (args.backend or args.device)
@@ -85,7 +86,7 @@ def choose_backend(server_args: Args, model: ModelConfig, *, runs_here: bool = T
         args.kv_cache_dtype = default_kv_dtype(args, model)
     if is_cpu_implied and _may_have_gpu():
         logger.warning("using the CPU back end, not the GPU, as only it has %s", cpu_only[0])
-    return args
+    return settle_speculation(args, model)
 
 
 def _check_cpu_dtype(args: ServerArgs, model: ModelConfig) -> None:

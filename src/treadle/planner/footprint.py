@@ -12,6 +12,7 @@ from treadle.models.config import ModelConfig
 from treadle.models.registry import quantization_scheme
 from treadle.models.shard import Shard
 from treadle.planner.adapters import adapter_room
+from treadle.planner.drafts import draft_model
 from treadle.planner.dry_run import DryRun
 from treadle.planner.ranks import position_of
 from treadle.units import MIB, round_up
@@ -54,6 +55,9 @@ def footprints(args: ServerArgs, model: ModelConfig, together: int = 1) -> list[
             dry_run.load(shard, packer, adapter_room(args))
             caches += shard.caches(model)
         costs = cache_costs(caches, args.backend, args.dtype, args.kv_cache_dtype)
+        if small := draft_model(args):
+            packer.total_bytes += small.weight_bytes
+            costs = costs._replace(per_token=costs.per_token + small.kv_per_token)
         found.append(Footprint(packer.total_bytes, *costs, packer.adapter_bytes))
     return found
 

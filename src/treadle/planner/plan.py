@@ -23,6 +23,7 @@ _FOR_GENERATING = (
     *("speculative_algorithm", "sampling_defaults", "preferred_sampling_params", "grpc_mode"),
     *("default_system_prompt", "default_chat_template_kwargs", "parse_chat_markers"),
     *("chat_template", "tool_call_parser", "reasoning_parser", "force_stream_usage"),
+    *("speculative_draft_model_path", "speculative_num_draft_tokens"),
     *("enable_lora", "disable_cuda_graph", "disable_overlap_schedule"),
 )
 _FOR_CACHES = (
@@ -200,7 +201,12 @@ def _check_against_model(args: ServerArgs, model: ModelConfig) -> None:
     unused = dict.fromkeys(_FOR_GENERATING if model.pooling else (), "does not generate")
     unused |= dict.fromkeys(_FOR_CACHES if model.reads_whole_texts else (), "keeps no KV")
     for field in fields(args):
-        if field.name in unused and getattr(args, field.name) not in (field.default, {}, []):
+        if field.name in unused and getattr(args, field.name) not in (
+            field.default,
+            "NONE",
+            {},
+            [],
+        ):
             raise ConfigError(
                 f"{dashed(field.name)} does nothing, as the model {unused[field.name]}"
             )
@@ -225,11 +231,6 @@ def _check_against_model(args: ServerArgs, model: ModelConfig) -> None:
     for name, kind in (("max_window_tokens", "window"), ("max_state_slots", "recurrent")):
         if getattr(args, name) and kind not in kinds:
             raise ConfigError(f"{dashed(name)} does nothing, as the model has no {kind} layers")
-    if args.speculative_algorithm and "recurrent" in kinds:
-        raise ConfigError(
-            "this model's recurrent layers cannot take back a wrong draft: "
-            "drop --speculative-algorithm"
-        )
 
 
 def _no_room(sizes: PoolSizes, weights: int, processes: int, memory_bytes: int) -> str:

@@ -61,7 +61,8 @@ def cut_into_batches(
                     batch.wanted_rows.append(batch.size + position - 1 - start)
                     batch.targets.append(Target(index, position))
             places = chunk.pages, chunk.window_pages, chunk.state_slot, chunk.request.adapter_slot
-            batch.spans.append(Span(taken, start, *places))
+            guesses = min(max(start + len(taken) - chunk.end, 0), len(taken))
+            batch.spans.append(Span(taken, start, *places, guesses=guesses))
             batch.size += len(taken)
             start += len(taken)
             if batch.size == batch_size:

@@ -1,11 +1,12 @@
 """What the scheduler asks of a runner. It imports no tensor library, so a fake is easy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, Protocol, Self
 
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.model_config import ModelConfig
+from treadle.runner.drafts.draft import Drafter
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Chunk:
     A chunk that reaches the end of `token_ids` samples, unless `max_new_tokens` is 0. One that
     ends past it runs ahead: its one token is the one that the step before it samples.
 
+    A recurrent state stays at `end`, so the next chunk begins with the guesses that were right.
+
     The lists are the scheduler's own. They stay valid until this step's results are taken, but
     may grow, or name other pages with the same contents, once an earlier step's are.
     """
@@ -40,6 +43,9 @@ class Chunk:
     end: int
     pages: list[int]  # covers every position up to the draft's last
     draft: list[int] = field(default_factory=list)  # guesses at the next tokens
+    draft_masks: list[bytes] = field(
+        default_factory=list, kw_only=True
+    )  # its grammar's, after each
     # Report the logprobs of the prompt tokens from this position on that the chunk predicts:
     # those at max(score_from, start + 1) <= position <= min(end, prompt length - 1).
     score_from: int | None = None
@@ -87,6 +93,14 @@ class Runner(Protocol):
         """About how many tokens a step holds before arithmetic, not memory, sets its time."""
 
     @property
+    def draft_row_cost(self) -> float:
+        """About what each of those tokens adds to the time of a step of one."""
+
+    @property
+    def drafters(self) -> Sequence[Drafter]:
+        """In the order of their turns, which come after the scheduler's own lookup."""
+
+    @property
     def ample_tokens_per_step(self) -> int:
         """About how many tokens a step needs for prompts to run at nearly their full speed."""
 
@@ -101,7 +115,7 @@ class Runner(Protocol):
         """Start what the request needs before it can sample, without blocking."""
 
     def is_ready(self, request: TokenizedRequest) -> bool:
-        """False while its grammar compiles. Such a request takes no draft, either."""
+        """False while its grammar compiles."""
 
     def late_results(self) -> dict[str, ChunkResult]:
         """By key, once each, what the grammar says of a result that awaited it. Does not block."""

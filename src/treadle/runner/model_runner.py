@@ -23,7 +23,11 @@ from treadle.models.loader import model_builder
 from treadle.models.model_config import ModelConfig, load_model_config
 from treadle.models.shard import Shard
 from treadle.planner.adapters import adapter_room
+from treadle.planner.drafts import draft_model
 from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches, pack_whole_texts
+from treadle.runner.drafts.draft import Drafter
+from treadle.runner.drafts.grammar import GrammarDrafter
+from treadle.runner.drafts.loading import load_draft_model
 from treadle.runner.interface import CacheTraits, Chunk, ChunkResult
 from treadle.runner.load_progress import showing_progress
 from treadle.units import GIB
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
 
 _WHOLE_MODEL = Shard()
 _TEXT_STEP_WORK = 15_000_000  # a small encoder takes longer steps, or their upkeep would show
+_DENSE_ROW_COST, _SPARSE_ROW_COST = 0.04, 0.3
 _LEAST_MASK_SECONDS = 0.002  # masks may take half as long as their step, or this
 # The server keeps the sampling settings that it started with.
 _FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults", "suppress_tokens", "begin_suppress_tokens")
@@ -121,6 +126,9 @@ class ModelRunner:
         self.max_steps_in_flight = 2 if self.runs_ahead else 1
         self._rules: dict[str, Rules] = {}
         self._grammars = Grammars(self._folder, config.vocab_size, config.eos_token_ids)
+        self.drafters: list[Drafter] = [GrammarDrafter(self._grammars)]
+        # With experts, a further row reads mostly new weights.
+        self.draft_row_cost = _DENSE_ROW_COST if config.expert_sparsity == 1 else _SPARSE_ROW_COST
         self._awaiting_grammar: set[str] = set()
         self._last_draws: dict[str, int] = {}  # each request's last draw in the latest step
 
@@ -133,7 +141,7 @@ class ModelRunner:
         gpu: int = 0,
     ) -> Self:
         assert args.threads, "the arguments are not planned yet"
-        return cls(
+        runner = cls(
             model_path=args.model_path,
             threads=args.threads,
             num_pages=args.num_pages,
@@ -157,6 +165,12 @@ class ModelRunner:
             adapter_paths=args.adapters.values(),
             is_embedding=args.is_embedding,
         )
+        if small := draft_model(args):
+            runner.drafters.insert(
+                0,
+                load_draft_model(args, small, runner._backend, runner._config, _weight_cache(args)),
+            )
+        return runner
 
     def describe(self) -> dict[str, object]:
         return self._backend.describe() | {"cache_bytes": self._cache_bytes}
@@ -301,7 +315,7 @@ class ModelRunner:
         return results
 
     def _follow_grammars(self, results: dict[str, ChunkResult], step_seconds: float) -> None:
-        tokens = {key: result.token_ids[0] for key, result in results.items()}
+        tokens = {key: result.token_ids for key, result in results.items()}
         self._grammars.advance(tokens, max(step_seconds / 2, _LEAST_MASK_SECONDS))
         for key, result in results.items():
             if self._grammars.has_state(key):
@@ -331,7 +345,9 @@ class ModelRunner:
         ):
             guessed = chunk.draft[: position - chunk.end]
             history = [*chunk.token_ids, *self._pending_token(chunk), *guessed]
-        if sampling.grammar:
+        if sampling.grammar and position > chunk.end:
+            mask = chunk.draft_masks[position - chunk.end - 1]
+        elif sampling.grammar:
             try:
                 mask = self._grammars.mask(request.key)
             except RequestError as error:

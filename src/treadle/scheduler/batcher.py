@@ -9,10 +9,10 @@ from treadle.messages import Finish
 from treadle.runner.interface import Chunk, ChunkResult
 from treadle.scheduler.late_masks import LateMasks
 from treadle.scheduler.limits import Limits
-from treadle.scheduler.ngram import NgramDrafter
 from treadle.scheduler.radix_cache import RadixCache
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.shares import StepShares, over_share
+from treadle.scheduler.speculation import Speculation
 from treadle.scheduler.waiting_queue import WaitingQueue
 from treadle.units import PAGE_SIZE
 
@@ -33,7 +33,10 @@ class Batcher:
     While it is in an unfinished step, it is neither preempted nor moved on by the cache.
     """
 
-    def __init__(self, limits: Limits, cache: RadixCache, queue: WaitingQueue) -> None:
+    def __init__(
+        self, limits: Limits, cache: RadixCache, queue: WaitingQueue, speculation: Speculation
+    ) -> None:
+        self.speculation = speculation
         self.running: dict[Sequence, None] = {}  # in the order of admission
         self.late_masks = LateMasks(queue)
         self.starts = self.retractions = 0
@@ -80,17 +83,16 @@ class Batcher:
         prompts = self._prompts_to_compute() if self._prefilling else []
         shares = StepShares(limits, self.running, self._prefilling)
         for sequence in self._decoders(shares):
-            self._add(step, sequence, sequence.planned + 1)
+            self._add(step, sequence, _decode_end(sequence))
         step.decodes = len(step.chunks)
         if prompts := [s for s in prompts if s in self.running and s is not self._leaving]:
             self._add_prompts(step, prompts, shares)
         if limits.draft_tokens:
-            self._add_drafts(step, limits.free_tokens - step.decodes - step.prompt_tokens)
+            self.speculation.add_drafts(step.sequences[: step.decodes], step.chunks)
         return step
 
     def complete(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Finish | None:
         """Take in one chunk's result. Return why the sequence ends, if it does."""
-        length = len(sequence.token_ids)
         finish = sequence.advance(chunk.end, result)
         has_news = sequence.computed // PAGE_SIZE > sequence.node.depth or chunk.restore_from >= 0
         if has_news and result.error is None:
@@ -100,12 +102,7 @@ class Batcher:
             self._stalled = False
             if result.token_ids:
                 del self._prefilling[sequence]
-        elif chunk.draft and sequence.drafter and result.token_ids:
-            accepted = len(sequence.token_ids) - length - 1
-            sequence.drafter.record(len(chunk.draft), accepted)
-            sequence.stats.verify_steps += 1
-            sequence.stats.drafted_tokens += len(chunk.draft)
-            sequence.stats.accepted_tokens += accepted
+        self.speculation.record(sequence, chunk, result.token_ids)
         if result.awaits_grammar and finish in (None, Finish("length")):
             self.late_masks.add(sequence)
             return None  # the grammar may end with this token too, which makes it a stop
@@ -251,17 +248,17 @@ class Batcher:
             )
         ]
         ready = shares.choose_decoders([s for s in ready if s is not self._leaving])
-        full = [s for s in ready if s.planned == len(s.pages) * PAGE_SIZE]
+        full = [s for s in ready if _decode_end(s) > len(s.pages) * PAGE_SIZE]
         for sequence in full:
-            self._find_page(sequence)
+            self._find_page(sequence, _decode_end(sequence))
         if full:
-            ready = [s for s in ready if s.planned < len(s.pages) * PAGE_SIZE]
+            ready = [s for s in ready if _decode_end(s) <= len(s.pages) * PAGE_SIZE]
         if stages > 1:  # leave the others for the next steps, so that every stage has work
             del ready[-(-(len(self.running) - len(self._prefilling)) // stages) :]
         return ready
 
-    def _find_page(self, sequence: Sequence) -> None:
-        while sequence in self.running and not self._cache.grow(sequence, sequence.planned + 1):
+    def _find_page(self, sequence: Sequence, end: int) -> None:
+        while sequence in self.running and not self._cache.grow(sequence, end):
             claim = partial(_claim_to_stay, self._over_share())
             victim = min(reversed(self.running), key=claim)
             if sequence.in_flight or victim.in_flight:
@@ -285,7 +282,7 @@ class Batcher:
         limits = self.limits
         has_streams = len(self.running) > len(self._prefilling)  # in this step or one in flight
         most = limits.prompt_tokens_beside_decodes if has_streams else limits.prompt_tokens
-        budget = min(most, limits.tokens - step.decodes)
+        budget = max(min(most, limits.tokens - sum(it.end - it.start for it in step.chunks)), 0)
         self._stalled = False  # the backlog shrinks
         self._odd_step = not self._odd_step  # so that even a budget of one token is shared
         oldest = prompts[0]
@@ -311,24 +308,15 @@ class Batcher:
             leaders[page] = min(leaders.get(page, sequence), sequence, key=_claim_to_lead)
         prompts = [s for s in leaders.values() if s.remaining and not s.ended]
         for sequence in prompts:
-            self._find_page(sequence)  # window pages are taken as a prompt goes on
+            self._find_page(
+                sequence, sequence.planned + 1
+            )  # window pages are taken as a prompt goes on
         return prompts
 
-    def _add_drafts(self, step: Step, spare: int) -> None:
-        for index in range(step.decodes):
-            if spare <= 0:
-                return
-            sequence = step.sequences[index]
-            length = len(sequence.token_ids)
-            share = -(-spare // (step.decodes - index))
-            limit = min(share, self.limits.draft_tokens, sequence.max_length - length - 1)
-            if limit <= 0 or sequence.request.sampling.grammar:
-                continue
-            sequence.drafter = sequence.drafter or NgramDrafter(sequence.token_ids)
-            draft = sequence.drafter.draft(limit)
-            if draft and self._cache.grow(sequence, length + len(draft)):
-                step.chunks[index].draft = draft
-                spare -= len(draft)
+
+def _decode_end(sequence: Sequence) -> int:
+    """After an accepted draft, a recurrent model has more than one token to compute."""
+    return max(sequence.planned + 1, len(sequence.token_ids))
 
 
 def _standing(sequence: Sequence) -> tuple[int, int]:

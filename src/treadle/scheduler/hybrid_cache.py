@@ -31,7 +31,7 @@ class HybridCache(RadixCache):
         super().__init__(args.num_pages, enabled=not args.disable_radix_cache)
         self.windows = SidePool(args.num_window_pages, pages_for(max(traits.window - 1, 0)))
         self.states = SidePool(args.num_state_slots, min(args.num_state_slots, 1))
-        self._saves_states = self._enabled and self.states.size > 0
+        self._saves_states = self.is_enabled and self.states.size > 0
         self._points = ResumePoints(traits.turn_end_ids)
 
     def pool_counts(self) -> dict[str, tuple[int, int]]:

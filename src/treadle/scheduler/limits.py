@@ -16,7 +16,8 @@ class Limits:
     tokens: int  # per step, as are the next three
     prompt_tokens: int
     prompt_tokens_beside_decodes: int  # every stream waits for such a step
-    free_tokens: int  # drafts fill a step up to this size only
+    free_tokens: int  # up to this size, a step is bound by memory
+    draft_row_cost: float
     call_tokens: int  # for one call in a step, which a request that arrives must wait for
     call_tokens_of_many: int  # of one with several replies, whose tokens are also sampled
     call_tokens_beside_others: int
@@ -43,7 +44,8 @@ class Limits:
             call_tokens_of_many=max(3 * ample, given),
             call_tokens_beside_others=max(3 * ample // 8, given),
             attention_parity=runner.attention_parity,
-            draft_tokens=args.speculative_num_draft_tokens if args.speculative_algorithm else 0,
+            draft_tokens=args.speculative_num_draft_tokens if args.speculates else 0,
+            draft_row_cost=runner.draft_row_cost,
             stages=1 if runner.runs_ahead else runner.max_steps_in_flight,
             runs_ahead=runner.runs_ahead,
             pools=runner.cache_traits.pools,

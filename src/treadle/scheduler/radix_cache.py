@@ -41,7 +41,7 @@ class RadixCache:
         self.pool = PagePool(num_pages)
         self.root = Node()
         self.hit_tokens = 0
-        self._enabled = enabled
+        self.is_enabled = enabled
         self._last_expected: Sequence | None = None
         # Least recently used first. Paths are unlocked from the leaf up, so the first is a leaf.
         self._evictable: OrderedDict[Node, None] = OrderedDict()
@@ -84,7 +84,7 @@ class RadixCache:
     def next_page(self, sequence: Sequence) -> Hashable:
         """A name for the page that it computes next, equal for sequences that could share it."""
         node = sequence.node
-        if self._enabled and node.depth < sequence.reusable // PAGE_SIZE:
+        if self.is_enabled and node.depth < sequence.reusable // PAGE_SIZE:
             return node, _key(sequence, node.depth)
         return sequence
 
@@ -114,7 +114,7 @@ class RadixCache:
 
     def publish(self, sequence: Sequence, chunk: Chunk) -> None:
         """Put what the chunk has completed into the tree."""
-        while self._enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
+        while self.is_enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
             node = sequence.node
             key = _key(sequence, node.depth)
             if key not in node.children:

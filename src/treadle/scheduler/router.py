@@ -32,7 +32,14 @@ from treadle.scheduler.routing import Routing
 
 _SUMMED = (
     *("running_requests", "queued_requests", "queued_tokens", "used_tokens", "max_total_tokens"),
-    *("generation_throughput", "retractions", "prompt_tokens", "generated_tokens"),
+    *(
+        "generation_throughput",
+        "retractions",
+        "prompt_tokens",
+        "generated_tokens",
+        "drafted_tokens",
+        "accepted_tokens",
+    ),
 )
 
 

@@ -39,6 +39,7 @@ from treadle.scheduler.outbox import Outbox, failure_of
 from treadle.scheduler.replica import RouterLink
 from treadle.scheduler.sequence import Sequence
 from treadle.scheduler.shares import levels
+from treadle.scheduler.speculation import Speculation
 from treadle.scheduler.stats import Stats
 from treadle.scheduler.text_batcher import TextBatcher
 from treadle.scheduler.waiting_queue import WaitingQueue
@@ -72,8 +73,9 @@ class Scheduler:
             return
         self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
+        self._speculation = Speculation(self._limits, self._cache, self._runner.drafters)
         batcher_class = TextBatcher if self._runner.cache_traits.reads_whole_texts else Batcher
-        self._batcher = batcher_class(self._limits, self._cache, self._queue)
+        self._batcher = batcher_class(self._limits, self._cache, self._queue, self._speculation)
         self._stats = Stats(
             self._batcher, self._cache, self._queue, server_args.decode_log_interval
         )
@@ -212,6 +214,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._batcher.remove(sequence)
+        if self._limits.draft_tokens:
+            self._speculation.finish(sequence)
         self._adapters.release(sequence.request.adapter_slot)
         if sequence.is_added:
             self._runner.remove(sequence.request)
@@ -325,8 +329,12 @@ class Scheduler:
             waiting = len(self._open) - running
             self._reply(call, f"not flushed: {running} requests are running and {waiting} waiting")
         else:
-            self._cache.flush()
+            self._forget_prefixes()
             self._reply(call)
+
+    def _forget_prefixes(self) -> None:
+        self._cache.flush()
+        self._speculation.forget_replies()
 
     def _has_started_requests(self) -> bool:
         batcher = self._batcher
@@ -360,7 +368,7 @@ class Scheduler:
             self._reply(call, str(error))
             return
         self._batcher.preempt_all()  # those paused in place hold K and V of the old weights
-        self._cache.flush()
+        self._forget_prefixes()
         self._model_path = call.model_path
         self._outbox.weight_version = call.weight_version or self._outbox.weight_version
         self._reply(call)

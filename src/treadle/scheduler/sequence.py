@@ -5,7 +5,6 @@ from functools import cached_property
 
 from treadle.messages import Finish, RequestStats, TokenizedRequest, TokenLogprob
 from treadle.runner.interface import ChunkResult
-from treadle.scheduler.ngram import NgramDrafter
 from treadle.scheduler.node import Node
 
 
@@ -31,7 +30,6 @@ class Sequence:
         self.node = root  # the end of its locked path in the cache, which covers the first pages
         self.last_match = root  # where the last look-up ended; not locked
         self.computed_before = 0  # the most that a preemption took from it
-        self.drafter: NgramDrafter | None = None
 
         # Only a `HybridCache` uses these.
         self.window_pages: list[int] = []
@@ -95,7 +93,8 @@ class Sequence:
             if token in self.stop_token_ids and len(tokens) > too_short:
                 finish = Finish("stop", matched=token)
                 break
-        self.computed = len(tokens) - 1
+        if self.state_slot < 0:  # a recurrent state has not taken in the draft
+            self.computed = len(tokens) - 1
         self.planned = max(self.planned, self.computed)
         if result.logprobs:
             self.logprobs += result.logprobs[: len(tokens) - before]

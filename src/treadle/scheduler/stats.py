@@ -66,6 +66,8 @@ class Stats:
             weight_version=weight_version,
             prompt_tokens=hits + self._prompt_tokens,
             generated_tokens=self._tokens,
+            drafted_tokens=self._batcher.speculation.drafted_tokens,
+            accepted_tokens=self._batcher.speculation.accepted_tokens,
         )
 
     def _used_pages(self) -> int:

@@ -113,6 +113,8 @@ class Metrics:
             (gauge, "token_usage", usage, "Share of the KV pool in use by running requests"),
             (gauge, "max_total_num_tokens", load.max_total_tokens, "The size of the KV pool"),
             (gauge, "spec_accept_length", load.spec_accept_length, "Tokens per verified draft"),
+            (counter, "spec_draft_tokens_total", load.drafted_tokens, "Guesses that were verified"),
+            (counter, "spec_accepted_tokens_total", load.accepted_tokens, "Those that were right"),
             (counter, "num_retracted_requests_total", load.retractions, "Preemptions"),
         ):
             family = kind(f"{self._prefix}:{name}", meaning, labels=["model_name"])

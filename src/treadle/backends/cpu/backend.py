@@ -43,13 +43,17 @@ class CpuBackend:
         collectives: "Collectives | None" = None,
         weight_cache: WeightCache | None = None,
         task: Task = GENERATION,
+        beside: "CpuBackend | None" = None,
     ) -> None:
+        """With `beside`, it takes turns on that back end's threads."""
         self._task = task
         self._kernels = choose_kernels()
         warn_of_slow_kernels(self._kernels, precision)
         self._threads = threads
         self.ample_tokens_per_step = 32 * max(threads, 2)
-        self._cpu = _native.Cpu(self._kernels, threads, numa_nodes())
+        self._cpu: _native.Cpu = (
+            beside._cpu if beside else _native.Cpu(self._kernels, threads, numa_nodes())
+        )
         self._precision = precision
         self._collectives = collectives
         self._weight_cache = weight_cache

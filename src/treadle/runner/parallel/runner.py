@@ -60,6 +60,7 @@ class ParallelRunner:
     def __init__(self, local: ModelRunner, peers: Peers, stages: int) -> None:
         self.cache_traits = local.cache_traits
         self.free_tokens_per_step = local.free_tokens_per_step
+        self.draft_row_cost, self.drafters = local.draft_row_cost, local.drafters
         self.ample_tokens_per_step = local.ample_tokens_per_step
         self.attention_parity = local.attention_parity
         self.max_steps_in_flight = stages

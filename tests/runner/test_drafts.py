@@ -1,0 +1,96 @@
+"""A draft model and a grammar's drafts, in real engines, against plain decoding."""
+
+import json
+
+import pytest
+
+from tests.models.families import CONFIGS, write_model
+from tests.tiny_model import write_tiny_model
+from treadle import Engine
+from treadle.cli.main import main
+from treadle.errors import ConfigError
+
+PROMPTS = [
+    "<|im_start|>user\nName the planets, and a fact of each.<|im_end|>\n<|im_start|>assistant\n",
+    "Ada Byrne, 36, is a nurse at Leeds General Infirmary.\n\nAs JSON: ",
+]
+FIELDS = {"full_name": "string", "age_in_years": "integer", "place_of_work": "string"}
+SCHEMA = {"type": "object", "additionalProperties": False, "required": list(FIELDS)}
+SCHEMA["properties"] = {name: {"type": kind} for name, kind in FIELDS.items()}
+SETTINGS = {
+    "greedy": {"temperature": 0},
+    "seeded": {"temperature": 0.7, "seed": 3},
+    "penalties": {"temperature": 0.6, "top_p": 0.9, "seed": 4, "frequency_penalty": 0.4},
+    "stops": {"temperature": 0, "stop": ["Jupiter", '"age'], "min_new_tokens": 5},
+    "schema": {"temperature": 0, "json_schema": json.dumps(SCHEMA)},
+    "seeded schema": {"temperature": 0.9, "seed": 5, "json_schema": json.dumps(SCHEMA)},
+    "regex": {"temperature": 0, "regex": r"The answer, in a word or two, is: [a-z ]{3,20}\."},
+}
+
+
+def run_all(model, **flags):
+    options = {"return_logprob": True, "top_logprobs_num": 2}
+    with Engine(model_path=model, quantization="int8", **flags) as engine:
+        return {
+            name: engine.generate(PROMPTS, {"max_new_tokens": 48} | params, **options)
+            for name, params in SETTINGS.items()
+        }
+
+
+def outputs(results):
+    kept = ("finish_reason", "output_token_logprobs", "output_top_logprobs", "completion_tokens")
+    return [(it["text"], *(it["meta_info"][key] for key in kept)) for it in results]
+
+
+def tokens_per_step(results):
+    return max(it["meta_info"].get("spec_accept_length", 1) for it in results)
+
+
+@pytest.fixture(scope="module")
+def plain(real_model):
+    return run_all(real_model, speculative_algorithm="NONE")
+
+
+def test_lookups_and_grammars_draft_by_default_and_change_no_bit(real_model, plain):
+    found = run_all(real_model)
+    for name in SETTINGS:
+        assert outputs(found[name]) == outputs(plain[name]), name
+        assert tokens_per_step(plain[name]) == 1
+    assert tokens_per_step(found["schema"]) > 2 and tokens_per_step(found["regex"]) > 3
+
+
+def test_a_draft_model_changes_no_bit(real_model):
+    found = run_all("HuggingFaceTB/SmolLM2-360M-Instruct", speculative_algorithm="NONE")
+    drafted = run_all(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", speculative_draft_model_path=real_model
+    )
+    for name in SETTINGS:
+        assert outputs(drafted[name]) == outputs(found[name]), name
+    assert drafted["greedy"][0]["meta_info"]["spec_verify_ct"] > 5
+    assert drafted["greedy"][0]["meta_info"]["spec_accept_rate"] > 0.6
+
+
+def test_the_plan_counts_a_draft_model(tiny_model, tmp_path, capsys):
+    def memory(*flags):
+        assert main(["plan", str(tiny_model), "--quantization", "int8", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["memory"]
+
+    alone, both = memory(), memory("--speculative-draft-model-path", str(tiny_model))
+    assert [both[key] / alone[key] for key in ("weights", "kv_per_token")] == [2, 2]
+
+
+def test_a_draft_model_that_cannot_work_is_refused(tiny_model, tmp_path):
+    write_model(tmp_path / "recurrent", CONFIGS["lfm2"])
+    tokenizer = (write_tiny_model(tmp_path / "same") / "tokenizer.json").read_bytes()
+    (tmp_path / "recurrent/tokenizer.json").write_bytes(tokenizer)
+    for flags, words in (
+        ({"speculative_draft_model_path": "gpt2"}, "their tokenizers differ"),
+        ({"speculative_draft_model_path": tmp_path / "recurrent"}, "no recurrent layers"),
+        ({"speculative_draft_model_path": tiny_model, "backend": "torch"}, "only on the CPU"),
+        ({"speculative_algorithm": "STANDALONE"}, "go together"),
+        ({"speculative_algorithm": "NONE", "speculative_num_draft_tokens": 2}, "does nothing"),
+    ):
+        with pytest.raises(ConfigError, match=words):
+            Engine(model_path=tiny_model, **flags)
+    with pytest.raises(ConfigError, match="only the CPU back end can take a wrong draft back"):
+        Engine(model_path=tmp_path / "recurrent", backend="torch", speculative_algorithm="NGRAM")

@@ -65,7 +65,8 @@ _KINDS = {
     ("gpt-4o",): PreTokenizer((_GPT4O,), whole_words=True),
     ("tekken", "pixtral"): PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("gpt-2", "phi-2", "granite-docling"): PreTokenizer((_GPT2,)),
+    ("gpt-2", "phi-2", "granite-docling", "roberta-bpe"): PreTokenizer((_GPT2,)),
+    ("modern-bert",): PreTokenizer((_GPT2,), composes=True),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
 }
 _PRE_TOKENIZERS = {name: kind for names, kind in _KINDS.items() for name in names}

@@ -1,18 +1,30 @@
 """`tokenizer.json` and `tokenizer_config.json`, from a GGUF file's vocabulary."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from gguf.constants import TokenType
 
 from treadle.checkpoint.gguf.header import Header
 from treadle.checkpoint.gguf.pre_tokenizers import BYTE_LEVEL, pre_tokenizer_of
+from treadle.checkpoint.gguf.word_pieces import as_word_piece, unigram, word_piece
 
 Json = dict[str, Any]
 _KEY = "tokenizer.ggml."
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_KINDS = {
+    "gpt2": "byte-level BPE",
+    "llama": "SentencePiece",
+    "gemma4": "BPE",
+    "bert": "WordPiece",
+    "t5": "Unigram",
+}
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "eos": 102},
+    "t5": {"unknown": 2, "eos": 1},
+}
+_WORD_PIECE_ROLES = {"bos": "cls", "eos": "seperator"}  # as the files spell it
 # A file has room for one EOS id, where generation_config.json had a list.
 _ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
@@ -30,27 +42,23 @@ _SPACE_DECODERS = [
 ]
 
 
-@dataclass(frozen=True)
-class _Style:
-    steps: Json  # the normalizer, pre-tokenizer and decoder
-    model: Json  # the merges, and how they are used
-    adds_bos: bool
-
-
 class TokenizerFiles:
     def __init__(self, header: Header) -> None:
         self._header = header
         self._kind = header.get(_KEY + "model", str)
         if header.values.get(_KEY + "pre") == "gemma4":  # Ollama's files call it SentencePiece
             self._kind = "gemma4"
-        if self._kind not in ("gpt2", "llama", "gemma4"):
+        if self._kind not in _KINDS:
+            known = ", ".join(f"{name} ({kind})" for name, kind in _KINDS.items())
             raise header.error(
-                f"has the tokenizer {self._kind!r}, which is not supported; "
-                "only gpt2 (byte-level BPE), llama (SentencePiece) and gemma4 are"
+                f"has the tokenizer {self._kind!r}, which is not supported; only {known} are"
             )
         self._tokens = header.list_of(_KEY + "tokens", str)
         self._listed = len(self._tokens)
         self._types = self._per_token("token_type", int(TokenType.NORMAL))
+        if self._kind == "bert":
+            typed = zip(self._tokens, self._types, strict=True)
+            self._tokens = [it if kind in _SPECIAL else as_word_piece(it) for it, kind in typed]
         if table := header.tensors.get("token_embd.weight"):
             # Ollama's files keep the markers of images, which have no embedding.
             if TokenType.NORMAL in self._types[(rows := table.shape[0]) :]:
@@ -58,20 +66,20 @@ class TokenizerFiles:
             self._tokens, self._types = self._tokens[:rows], self._types[:rows]
         # Unused tokens at the end pad the list to the matrix's size. They stand for no text.
         used = (at + 1 for at, kind in enumerate(self._types) if kind != TokenType.UNUSED)
+        self._used = self._tokens[: max(used, default=0)]
         self._ids: dict[str, int] = {}
-        for token_id, token in enumerate(self._tokens[: max(used, default=0)]):
+        for token_id, token in enumerate(self._used):
             self._ids.setdefault(token, token_id)
 
     def tokenizer(self) -> Json:
-        styles = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._raw_text}
-        style = styles[self._kind]()
-        return {
-            "version": "1.0",
-            "added_tokens": self._added_tokens(),
-            **style.steps,
-            "post_processor": self._post_processor(style.adds_bos),
-            "model": {"type": "BPE", "vocab": self._ids, **style.model},
+        styles = {
+            "gpt2": self._byte_level,
+            "llama": self._sentencepiece,
+            "gemma4": self._raw_text,
+            "bert": self._word_piece,
+            "t5": self._unigram,
         }
+        return {"version": "1.0", "added_tokens": self._added_tokens(), **styles[self._kind]()}
 
     def config(self) -> Json:
         config: Json = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -106,8 +114,10 @@ class TokenizerFiles:
 
     def _named_id(self, role: str) -> list[int]:
         """The id of the token with this role, or none."""
-        default = _SENTENCEPIECE_IDS.get(role, -1) if self._kind == "llama" else -1
+        default = _USUAL_IDS.get(self._kind, {}).get(role, -1)
         token_id = self._header.get(f"{_KEY}{role}_token_id", int, default)
+        if self._kind == "bert" and role in _WORD_PIECE_ROLES:
+            token_id = self._header.get(f"{_KEY}{_WORD_PIECE_ROLES[role]}_token_id", int, token_id)
         return [token_id] if 0 <= token_id < len(self._tokens) else []
 
     def _added_tokens(self) -> list[Json]:
@@ -123,27 +133,53 @@ class TokenizerFiles:
             if token
         ]
 
-    def _post_processor(self, adds_bos: bool) -> Json | None:
-        before, after = (
-            self._named_id(role) if self._header.get(f"{_KEY}add_{role}_token", bool, usual) else []
-            for role, usual in (("bos", adds_bos), ("eos", False))
-        )
-        if not before + after:
-            return None
+    def _marks(self, role: str, usual: bool) -> list[int]:
+        """The token of this role, if it is added to each text."""
+        is_added = self._header.get(f"{_KEY}add_{role}_token", bool, usual)
+        return self._named_id(role) if is_added else []
+
+    def _template(self, before: list[int], after: list[int]) -> Json:
         texts = {at: self._tokens[at] for at in before + after}
-        marks = {at: {"SpecialToken": {"id": text, "type_id": 0}} for at, text in texts.items()}
-        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-        single = [*map(marks.get, before), first, *map(marks.get, after)]
-        return {
+        if not texts:
+            return {"post_processor": None}
+
+        def part(type_id: int, opening: list[int], name: str) -> list[Json]:
+            marks = {at: {"SpecialToken": {"id": texts[at], "type_id": type_id}} for at in texts}
+            text = {"Sequence": {"id": name, "type_id": type_id}}
+            return [*(marks[at] for at in opening), text, *(marks[at] for at in after)]
+
+        # Pairs are `[CLS] A [SEP] B [SEP]` or `<s> A </s></s> B </s>`. Few files say which.
+        between = [at for at in after if texts[at] == "</s>"]
+        single = part(0, before, "A")
+        processor = {
             "type": "TemplateProcessing",
             "single": single,
-            "pair": [*single, second],
+            "pair": single + part(int(self._kind == "bert"), between, "B"),
             "special_tokens": {
                 text: {"id": text, "ids": [at], "tokens": [text]} for at, text in texts.items()
             },
         }
+        return {"post_processor": processor}
 
-    def _byte_level(self) -> _Style:
+    def _bpe(self, steps: Json, model: Json, adds_bos: bool) -> Json:
+        template = self._template(self._marks("bos", adds_bos), self._marks("eos", False))
+        return steps | template | {"model": {"type": "BPE", "vocab": self._ids, **model}}
+
+    def _word_piece(self) -> Json:
+        template = self._template(self._named_id("bos"), self._named_id("eos"))
+        return template | word_piece(self._header, self._ids, self._tokens[self._unknown_id()])
+
+    def _unigram(self) -> Json:
+        scored = list(zip(self._used, self._per_token("scores", 0.0), strict=False))
+        template = self._template(self._marks("bos", True), self._marks("eos", True))
+        return template | unigram(self._header, scored, self._unknown_id())
+
+    def _unknown_id(self) -> int:
+        if not (named := self._named_id("unknown")):
+            raise self._header.error("is damaged: its tokenizer has no unknown token")
+        return named[0]
+
+    def _byte_level(self) -> Json:
         pre = pre_tokenizer_of(self._header, self._ids)
         steps = {
             "normalizer": {"type": "NFC"} if pre.composes else None,
@@ -151,16 +187,18 @@ class TokenizerFiles:
             "decoder": BYTE_LEVEL,
         }
         model = {"merges": self._listed_merges(), "ignore_merges": pre.whole_words}
-        return _Style(steps, model, pre.adds_bos)
+        return self._bpe(steps, model, pre.adds_bos)
 
-    def _raw_text(self) -> _Style:
+    def _raw_text(self) -> Json:
         """BPE over characters, with bytes for those that it lacks."""
         steps = {
             "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
             "pre_tokenizer": None,
             "decoder": {"type": "Sequence", "decoders": _SPACE_DECODERS},
         }
-        return _Style(steps, {"merges": self._listed_merges(), **self._fallback()}, adds_bos=True)
+        return self._bpe(
+            steps, {"merges": self._listed_merges(), **self._fallback()}, adds_bos=True
+        )
 
     def _listed_merges(self) -> list[tuple[str, str]]:
         ids, pairs = self._ids, self._header.list_of(_KEY + "merges", str)
@@ -174,7 +212,7 @@ class TokenizerFiles:
         unknown = next((self._tokens[at] for at in self._named_id("unknown")), None)
         return {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
 
-    def _sentencepiece(self) -> _Style:
+    def _sentencepiece(self) -> Json:
         has_prefix = self._header.get(_KEY + "add_space_prefix", bool, True)
         strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         decoders = [*_SPACE_DECODERS, *[strip] * has_prefix]
@@ -184,7 +222,9 @@ class TokenizerFiles:
             "pre_tokenizer": {"type": "Metaspace", "split": False, **spaces},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
-        return _Style(steps, {"merges": self._merges_by_score(), **self._fallback()}, adds_bos=True)
+        return self._bpe(
+            steps, {"merges": self._merges_by_score(), **self._fallback()}, adds_bos=True
+        )
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best piece, and lists no merges."""

@@ -4,7 +4,7 @@ PEERS ?= $(HOME)/.cache/treadle-peers
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 SOURCES := $(shell find src -type f -not -name '*.pyc')
 
-.PHONY: serve test lint benchmark producers
+.PHONY: serve test lint benchmark benchmark-embeddings producers
 
 # The default install, without PyTorch. ARGS takes further flags.
 serve: .venv-serve/installed
@@ -19,8 +19,13 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# ARGS is for the generating models. Giving it leaves the embedders out.
 benchmark: .venv/installed
 	.venv/bin/python -m benchmarks.compare $(ARGS)
+	$(if $(ARGS),,.venv/bin/python -m benchmarks.embeddings)
+
+benchmark-embeddings: .venv/installed
+	.venv/bin/python -m benchmarks.embeddings $(ARGS)
 
 # Checks against files from the real producers, and longer fuzzing. It is too slow for CI.
 producers: .venv/installed $(PEERS)/producers/installed

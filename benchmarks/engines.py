@@ -88,6 +88,8 @@ class Engine:
 
 
 class HttpEngine(Engine):
+    probe = "/v1/completions", {"prompt": "The capital of France is", "max_tokens": 1}
+
     def __init__(self, *command: object) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -115,9 +117,8 @@ class HttpEngine(Engine):
         return json.loads(reply.body)
 
     async def _wait_for_first_token(self) -> None:
-        request = {"prompt": "The capital of France is", "max_tokens": 1}
         for _ in range(30_000):
-            if not (await self.client.request("/v1/completions", request)).problem:
+            if not (await self.client.request(*self.probe)).problem:
                 return
             if self.process.poll() is not None:
                 break

@@ -1,12 +1,15 @@
 """What BERT and its relatives share."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from treadle.backends.interface import Activation, Norm, PoolingMode
+from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
 from treadle.models.config import Dense, ModelConfig, Settings
 from treadle.models.decoder import Block, Decoder, Stream
 from treadle.models.family import Family
+from treadle.models.gguf_format import GgufFormat
 from treadle.models.weights import Weights, activation_of
 
 
@@ -45,6 +48,15 @@ class EncoderFamily(Family):
 
     def sees_ahead(self, raw: Settings) -> bool:
         return True
+
+
+class EncoderGguf(GgufFormat):
+    spellings: ClassVar = {"attention.layer_norm_epsilon": "attention.layer_norm_rms_epsilon"}
+
+    def settings(self, header: Header) -> dict[str, Any]:
+        if header.own("attention.causal", bool, False):
+            raise header.error(f"is a causal {header.architecture} model, which is not supported")
+        return super().settings(header)
 
 
 def two_layer_classifier(

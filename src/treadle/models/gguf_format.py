@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from treadle.backends.interface import StoredTensor
 from treadle.checkpoint.gguf.header import Header, TensorInfo
+from treadle.models.gguf_pooling import classifier_settings
 from treadle.models.gguf_rope import ROPE_TABLES, rope_settings
 
 Names = dict[str, str]  # of tensors in a file, with those in a Hugging Face checkpoint
@@ -19,6 +20,10 @@ def weights(**modules: str) -> Names:
 def biases(names: Names) -> Names:
     """Of the modules that have these weights."""
     return {_bias_of(own): _bias_of(usual) for own, usual in names.items()}
+
+
+def with_biases(names: Names) -> Names:
+    return names | biases(names)
 
 
 def experts(module: str) -> Names:
@@ -74,10 +79,15 @@ class GgufFormat:
                 values.setdefault(prefix + usual, values[prefix + own])
         for key, value in self.assumed.items():
             values.setdefault(prefix + key, value)
-        if values.get(f"{prefix}pooling_type") or not header.own("attention.causal", bool, True):
-            raise header.error("is an embedding model, which is not supported")
-        identity = {"model_type": self.model_type, "architectures": [self._architecture]}
-        return identity | self._implied | self.settings(header)
+        architecture, settings = self._architecture, self.settings(header)
+        if classifier := self.classifier_settings(header):
+            architecture = re.sub(r"For[A-Z]\w+$|Model$", "ForSequenceClassification", architecture)
+        identity = {"model_type": self.model_type, "architectures": [architecture]}
+        causal = {"is_causal": header.own("attention.causal", bool, True)}
+        return identity | causal | self._implied | classifier | settings
+
+    def classifier_settings(self, header: Header) -> dict[str, Any]:
+        return classifier_settings(header)
 
     def settings(self, header: Header) -> dict[str, Any]:
         tensors, head_dim = self.tensors(header), self.head_dim(header)

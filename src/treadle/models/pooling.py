@@ -17,6 +17,7 @@ from treadle.checkpoint.sentence_transformers import (
 from treadle.errors import ModelError
 from treadle.models.config import Dense, Pooling, Settings, without_nulls
 from treadle.models.family import Family
+from treadle.models.gguf_pooling import as_embedder, pooling_mode
 
 _CLASSIFYING = "ForSequenceClassification"
 # In the order in which their results are joined.
@@ -56,10 +57,12 @@ def read_pooling(
         pooling = _classifier(raw, family, positions)
     elif "Pooling" in kinds or family.sees_ahead(raw):
         pooling = Pooling(("mean",), hidden, positions)
-    elif is_embedding or has_no_head_for_tokens(raw):
+    elif is_embedding or has_no_head_for_tokens(raw) or (raw.gguf and pooling_mode(raw.gguf)):
         pooling = Pooling(("lasttoken",), hidden, positions, normalizes=True)
     else:
         return None
+    if raw.gguf and family.gguf and not pooling.labels:
+        return as_embedder(pooling, raw.gguf, family.gguf.tensors(raw.gguf))
     for number, stage in enumerate(stages):
         is_after_pooling = pooling.labels or "Pooling" in (it.kind for it in stages[:number])
         if (stage.kind, stage.folder) == ("Transformer", ".") and number == 0:

@@ -1,11 +1,15 @@
-"""Runs llama.cpp's converter on tiny models: `convert.py FOLDER_WITH_IT JOBS_AS_JSON`.
+"""Runs llama.cpp's converter on models: `convert.py FOLDER_WITH_IT JOBS_AS_JSON`.
 
-Only the step that reads a tokenizer is replaced, since it knows none but the published ones.
+It knows none but the published tokenizers, so a model that has none is given letters.
 """
 
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
+
+from tokenizers import Tokenizer, models
 
 sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
 
@@ -21,13 +25,24 @@ def write_letters(self):
     self.gguf_writer.add_token_types([2, 3, 3, 6, *[1] * (count - 4)])
 
 
-for folder, *flags in json.loads(sys.argv[2]):
+def with_letters(folder, stack):
     config = json.loads(Path(folder, "config.json").read_text())
     size = config.get("text_config", config)["vocab_size"]
-    vocabulary = {"model": {"vocab": dict.fromkeys(range(size))}, "added_tokens": []}
-    Path(folder, "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's counts its tokens
+    # Gemma's counts its tokens, Nomic's asks for its type, and a reranker's looks two of them up.
+    words = ["<unk>", "no", "yes", "|", *map(str, range(4, size))]
+    model = models.WordPiece({word: at for at, word in enumerate(words)}, unk_token="<unk>")
+    Tokenizer(model).save(f"{folder}/tokenizer.json")
+    Path(folder, "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     kind = conversion.get_model_class(config["architectures"][0])
     for each in (kind, *(inner for inner in vars(kind).values() if isinstance(inner, type))):
-        each.set_vocab = write_letters
-    sys.argv[1:] = [folder, *flags]
-    convert_hf_to_gguf.main()
+        stack.enter_context(patch.object(each, "set_vocab", write_letters, create=True))
+
+
+jobs = json.loads(sys.argv[2])
+published = {folder for folder, *_ in jobs if Path(folder, "tokenizer.json").exists()}
+for job in jobs:
+    with ExitStack() as stack:
+        if job[0] not in published:
+            with_letters(job[0], stack)
+        sys.argv[1:] = job
+        convert_hf_to_gguf.main()

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.models.encoders import pooled
 from tests.models.families import PROMPT, VOCABULARY, write_model
 from tests.models.gguf.converted import GGUF_CONFIGS, convert
 from tests.models.gguf.writer import config_of, refusal
@@ -168,9 +169,12 @@ def damage_headers(path, target, rounds):
         try:
             config = fetch_supported_config(str(target))
             fullest(ServerArgs("m", backend="cpu"), config)
-            backend = CpuBackend(config.layer_caches, Pools(1, 1, 1), 1)
-            backend.load(model_builder(config, str(target)))
-            backend.forward([Span([5], 0, [0], [0], 0)], [0])
+            if config.pooling:
+                pooled(load(target), [[5]])
+            else:
+                backend = CpuBackend(config.layer_caches, Pools(1, 1, 1), 1)
+                backend.load(model_builder(config, str(target)))
+                backend.forward([Span([5], 0, [0], [0], 0)], [0])
         except TreadleError as error:
             assert str(error).isprintable()
             refused += 1

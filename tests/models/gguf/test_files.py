@@ -128,9 +128,8 @@ def test_a_damaged_header_gives_no_other_error(path):
     ("changes", "words"),
     [
         ({"architecture": "gemma2"}, "architecture 'gemma2'"),
-        ({"architecture": "bert", "vocabulary": {"model": "bert"}}, "architecture 'bert'"),
+        ({"architecture": "rwkv7", "vocabulary": {"model": "rwkv"}}, "architecture 'rwkv7'"),
         ({"more": {"general.type": "adapter"}}, "its type is 'adapter'"),
-        ({"keys": {"pooling_type": 3}}, "embedding model"),
         ({"architecture": "phi3", "more": {"phi3.expert_count": 8}}, "phi3 model with experts"),
         ({"keys": {"context_length": None}}, "has no llama.context_length"),
         ({"keys": {"feed_forward_length": [512]}}, "feed_forward_length has the wrong type or len"),

@@ -52,6 +52,12 @@ def test_a_cased_vocabulary_whether_or_not_the_file_says_so(tmp_path, lowers):
     assert_same(from_file(tmp_path, vocabulary | {"normalizer.lowercase": lowers}), expected)
 
 
+def test_a_character_map_in_base64_as_ollama_has_it(tmp_path):
+    encoded = json.loads(original("google-t5/t5-small").to_str())["normalizer"]
+    changes = {"model": "t5", "precompiled_charsmap": list(encoded["precompiled_charsmap"])}
+    assert from_file(tmp_path, LETTERS | changes).backend.normalizer.normalize_str("ﬁＡ") == "fiA"
+
+
 def test_robertas_pairs(tmp_path):
     expected = original("FacebookAI/roberta-base")
     vocabulary = byte_level_vocabulary(json.loads(expected.to_str()), "roberta-bpe")

@@ -56,7 +56,13 @@ def _character_map(header: Header) -> dict[str, str] | None:
     """It holds the size of a trie, the trie, and the texts that replace what that finds."""
     if (key := _KEY + "precompiled_charsmap") not in header.values:
         return None
-    content = bytes(value & 255 for value in header.list_of(key, int))
+    if isinstance(next(iter(header.get(key, list)), 0), str):  # Ollama's spell it in base64
+        try:
+            content = base64.b64decode("".join(header.values[key]))
+        except ValueError:
+            content = b""
+    else:
+        content = bytes(value & 255 for value in header.list_of(key, int))
     size = int.from_bytes(content[:4], "little")
     texts = content[4 + size :]
     # tokenizers would panic on these.

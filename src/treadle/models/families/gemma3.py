@@ -10,6 +10,7 @@ from treadle.models.config import FULL, SLIDING, ModelConfig, Settings
 from treadle.models.decoder import Block, Decoder, Layer, PreNormLayer, Stream
 from treadle.models.family import Family, full_attention_every, shape
 from treadle.models.gguf_format import ATTENTION, HEAD_NORMS, MLP, GgufFormat, weights
+from treadle.models.gguf_pooling import pooling_mode
 from treadle.models.weights import Weights
 
 
@@ -83,9 +84,22 @@ class GemmaGguf(GgufFormat):
         return found
 
 
+_EMBEDDER = "gemma-embedding"
+
+
 class _Gguf(GemmaGguf):
+    outer = GemmaGguf.outer | weights(dense_2="dense.0", dense_3="dense.1")
+    outer |= weights(**{"dense.0": "dense.0", "dense.1": "dense.1", "norm": "model.norm"})  # Ollama
+
     def settings(self, header: Header) -> dict[str, Any]:
-        found = super().settings(header)
+        if is_ollamas := "dense.0.weight" in header.tensors:  # whose own loader drops this too
+            header.values.pop(f"{header.architecture}.attention.sliding_window_pattern", None)
+        found, mode = super().settings(header), pooling_mode(header)
+        # Early files do not say that they are not causal.
+        is_embedder = bool(mode) or is_ollamas or header.architecture == _EMBEDDER
+        is_two_way = is_embedder and mode != "lasttoken"
+        if is_two_way or not header.own("attention.causal", bool, True):
+            found |= {"use_bidirectional_attention": True, "is_causal": None}
         full = found["rope_parameters"][FULL]
         if full["rope_type"] == "default" and found["max_position_embeddings"] >= 131_072:
             full |= {"rope_type": "linear", "factor": 8.0}  # Ollama's files do not say so
@@ -101,7 +115,7 @@ class Gemma3Family(Family):
     defaults |= {"tie_word_embeddings": True, "eos_token_id": 1}
     spellings: ClassVar = {"hidden_activation": "hidden_act"}
     implements = ("final_logit_softcapping",)
-    gguf = _Gguf("gemma3", architecture="Gemma3ForCausalLM", layer=GEMMA_LAYER)
+    gguf = _Gguf("gemma3", _EMBEDDER, architecture="Gemma3ForCausalLM", layer=GEMMA_LAYER)
 
     def sees_ahead(self, raw: Settings) -> bool:
         return bool(raw.get("use_bidirectional_attention")) or super().sees_ahead(raw)

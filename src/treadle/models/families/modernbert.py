@@ -1,15 +1,18 @@
 """ModernBERT: norms before each block, RoPE, a gated MLP, and a window in two layers of three."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from treadle.backends.interface import Activations, Norm, Ops, PoolingMode
+from treadle.checkpoint.gguf.header import Header
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import FULL, SLIDING, Dense, Settings
 from treadle.models.decoder import Layer, PreNormLayer, RowOp
-from treadle.models.encoder import Encoder, EncoderFamily
+from treadle.models.encoder import Encoder, EncoderFamily, EncoderGguf
 from treadle.models.family import shape
+from treadle.models.gguf_format import weights, with_biases
+from treadle.models.gguf_pooling import pooling_mode
 from treadle.models.weights import Weights, activation_named
 
 _INNER_HEAD = "head.dense"
@@ -57,6 +60,38 @@ class ModernBert(Encoder):
         return lambda ops, x: ops.norm(apply(ops, x), None, norm)[0]
 
 
+_LAYER = weights(attn_norm="attn_norm", attn_qkv="attn.Wqkv", attn_output="attn.Wo")
+_LAYER |= weights(ffn_norm="mlp_norm", ffn_up="mlp.Wi", ffn_down="mlp.Wo")
+_OUTER = weights(token_embd_norm="embeddings.norm", output_norm="final_norm", cls=_INNER_HEAD)
+_OUTER |= weights(**{"cls.norm": "head.norm", "cls.output": "classifier"})
+_BIASES = {
+    "norm_bias": "output_norm",
+    "attention_bias": "blk.0.attn_qkv",
+    "mlp_bias": "blk.0.ffn_up",
+    "classifier_bias": "cls",
+}
+
+
+class _Gguf(EncoderGguf):
+    outer = weights(token_embd=ModernBert.table_name) | with_biases(_OUTER)
+    layers_name = ModernBert.layers_name
+
+    def settings(self, header: Header) -> dict[str, Any]:
+        found, window = super().settings(header), header.own("attention.sliding_window", int, 0)
+        every = header.size("attention.sliding_window_pattern", 3)
+        return found | {
+            **{key: f"{module}.bias" in header.tensors for key, module in _BIASES.items()},
+            "hidden_act": header.own("hidden_activation", str, "gelu"),
+            "sliding_window": window or None,
+            "global_attn_every_n_layers": every if window else 1,
+            "rope_parameters": {FULL: found["rope_parameters"]},
+            "local_rope_theta": header.own("rope.freq_base_swa", float, 1e4),
+            # Files from before this key are taken to use the mean, as in llama.cpp.
+            "classifier_pooling": pooling_mode(header, "classifier.pooling_type") or "mean",
+            "classifier_activation": header.own("classifier.activation", str, "gelu"),
+        }
+
+
 class ModernBertFamily(EncoderFamily):
     model_type, decoder = "modernbert", ModernBert
     defaults = shape(vocab=50368, hidden=768, mlp=1152, layers=22, heads=12, context=8192)
@@ -66,6 +101,7 @@ class ModernBertFamily(EncoderFamily):
         "hidden_activation": "hidden_act",
         "local_attention": "sliding_window",
     }
+    gguf = _Gguf("modern-bert", architecture="ModernBertModel", layer=with_biases(_LAYER))
 
     def complete(self, raw: Settings) -> None:
         every, count = raw.size("global_attn_every_n_layers", 3), raw.size("num_hidden_layers")

@@ -7,7 +7,8 @@ from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Layer
 from treadle.models.encoder import PostNormLayer
-from treadle.models.families.bert import Bert, BertFamily
+from treadle.models.families.bert import TOKEN_TABLES, Bert, BertFamily, BertGguf
+from treadle.models.gguf_format import weights, with_biases
 from treadle.models.weights import Weights
 
 # Its publisher's own code has these switches. Each is here with the value that is implemented.
@@ -43,6 +44,16 @@ class NomicBert(Bert):
         )
 
 
+_LAYER = weights(attn_qkv="attn.Wqkv", attn_output="attn.out_proj")
+_LAYER |= weights(ffn_up="mlp.fc11", ffn_gate="mlp.fc12", ffn_down="mlp.fc2")
+_LAYER |= with_biases(weights(attn_output_norm="norm1", layer_output_norm="norm2"))
+
+
+class _Gguf(BertGguf):
+    outer = TOKEN_TABLES | with_biases(weights(token_embd_norm=NomicBert.embedding_norm_name))
+    layers_name = NomicBert.layers_name
+
+
 class NomicBertFamily(BertFamily):
     model_type, decoder = "nomic_bert", NomicBert
     defaults = BertFamily.defaults | {"vocab_size": 30528, "max_position_embeddings": 2048}
@@ -56,6 +67,7 @@ class NomicBertFamily(BertFamily):
         "layer_norm_epsilon": "rms_norm_eps",
         "rotary_emb_base": "rope_theta",
     }
+    gguf = _Gguf("nomic-bert", architecture="NomicBertModel", layer=_LAYER)
 
     def complete(self, raw: Settings) -> None:
         if "activation_function" in raw:

@@ -1,10 +1,12 @@
 """Qwen3, dense or with experts: Qwen2 with a norm over each head of q and k."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from treadle.backends.interface import Activations, Ops
+from treadle.checkpoint.gguf.header import Header
 from treadle.models.blocks import MixtureOfExperts, SelfAttention
-from treadle.models.config import Settings
-from treadle.models.decoder import Block
+from treadle.models.config import Dense, Settings
+from treadle.models.decoder import Block, RowOp
 from treadle.models.families.qwen2 import Qwen2, Qwen2Family
 from treadle.models.family import Family, shape
 from treadle.models.gguf_format import (
@@ -16,6 +18,7 @@ from treadle.models.gguf_format import (
     GgufFormat,
     biases,
 )
+from treadle.models.gguf_pooling import OUTER_HEAD
 from treadle.models.weights import Weights
 
 _MIXER = NORMS | ATTENTION | HEAD_NORMS | biases(ATTENTION)
@@ -32,11 +35,34 @@ class Qwen3(Qwen2):
         normalize = bool(self.config.raw.get("norm_topk_prob"))
         return MixtureOfExperts(weights.under("mlp"), "gate", normalize=normalize)
 
+    def dense(self, weights: Weights, dense: Dense) -> RowOp:
+        if not self.config.raw.gguf:
+            return super().dense(weights, dense)
+        answers = weights.projection(dense.module, 2).split(1, 1)
+        yes, no = (weights.pack(answer, min_bits=16) for answer in answers)
+
+        def difference(ops: Ops, x: Activations) -> Activations:
+            against = ops.linear(x, no)
+            return ops.add(ops.linear(x, yes), ops.add(against, against, -0.5))
+
+        return difference
+
+
+class _Gguf(GgufFormat):
+    outer = GgufFormat.outer | {OUTER_HEAD: "score.weight"}
+
+    def classifier_settings(self, header: Header) -> dict[str, Any]:
+        """A reranker's file has the rows of `yes` and `no`. Its score is their difference."""
+        found = super().classifier_settings(header)
+        if found and found.get("id2label") != {"0": "yes", "1": "no"}:
+            raise header.error("is a classifier with labels other than yes and no: not supported")
+        return {"num_labels": 1} if found else {}
+
 
 class Qwen3Family(Qwen2Family):
     model_type, decoder = "qwen3", Qwen3
     defaults = Qwen2Family.defaults | {"head_dim": 128}
-    gguf = GgufFormat("qwen3", architecture="Qwen3ForCausalLM", layer=_MIXER | MLP)
+    gguf = _Gguf("qwen3", architecture="Qwen3ForCausalLM", layer=_MIXER | MLP)
 
 
 class SparseLayers(Family):

@@ -40,7 +40,7 @@ ENGINES = ["onnx", "openvino", "llama"]
 SHORTEST, LONGEST = 10, 256
 QUERY = "How do I catch several exceptions in one clause?"
 QUERY_PASSES = 30
-TRIAL_SECONDS = 0.4
+TRIAL_SECONDS = 0.25
 REST_SECONDS = 0.05  # for the other engine's threads to stop spinning
 
 
@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=ENGINES, default=ENGINES)
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/treadle-peers")
     parser.add_argument("--texts", type=int, default=200)
-    parser.add_argument("--repeats", type=int, default=2, help="runs of each peer")
+    parser.add_argument("--repeats", type=int, default=1, help="timed runs of each peer")
     return parser.parse_args()
 
 
@@ -127,14 +127,15 @@ def race(
     server: Server, worker: Worker, setting: Setting, work: Work, repeats: int
 ) -> tuple[Race, np.ndarray]:
     """A host's speed drifts, so each of a peer's runs lies between two of Treadle's."""
-    worker.embed(setting, work.trial, 1)
+    worker.embed(setting, work.texts, 1)  # a peer may compile kernels for each new shape
     ours, theirs = [timed(server.embed, work)[0]], []
     for _ in range(repeats):
         seconds, vectors = timed(partial(worker.embed, setting), work)
         theirs.append(seconds)
         ours.append(timed(server.embed, work)[0])
     beside = map(statistics.geometric_mean, pairwise(ours))
-    return min(Race(b / a, a, b) for a, b in zip(beside, theirs, strict=True)), vectors
+    races = [Race(b / a, a, b) for a, b in zip(beside, theirs, strict=True)]
+    return statistics.median_low(races), vectors
 
 
 def described(setting: Setting) -> str:

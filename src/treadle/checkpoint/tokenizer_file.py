@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from treadle.checkpoint.json_file import read_json
+from treadle.checkpoint.wordpiece import WORD_LIST, from_word_list, normalizer_changes
 from treadle.errors import ModelError
 
 _LONGEST_GAP = 4096  # ids that no token has, before one that the config lists
@@ -30,7 +31,7 @@ class AddedToken(msgspec.Struct):
 
 
 class TokenizerModel(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # BPE or Unigram
+    vocab: dict[str, int] | list[tuple[str, float]]  # the list is Unigram's
 
     def ids(self) -> dict[str, int]:
         if isinstance(self.vocab, dict):
@@ -42,11 +43,17 @@ def read_tokenizer_file(folder: Path) -> bytes:
     path, settings = folder / "tokenizer.json", _settings(folder)
     listed = _listed_tokens(folder, settings)
     try:
-        content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        if not path.exists() and (folder / WORD_LIST).exists():
+            path, content = (
+                folder / WORD_LIST,
+                from_word_list(folder, settings, named_tokens(folder)),
+            )
+        else:
+            content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
         # The large parts are only skimmed, unless a token is missing.
         parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[AddedToken])
-        changes = _llama_spacing(parts, settings)
+        changes = _llama_spacing(parts, settings) | normalizer_changes(parts, settings)
         if not listed.keys() <= {token.content for token in added}:
             ids = msgspec.json.decode(parts.get("model", b"{}"), type=TokenizerModel).ids()
             changes["added_tokens"] = _merged(added, listed, ids)

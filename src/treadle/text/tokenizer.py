@@ -5,13 +5,16 @@ from functools import cached_property
 from pathlib import Path
 
 import tokenizers
+from tokenizers import normalizers
 
 from treadle.checkpoint.json_file import read_json
 from treadle.checkpoint.tokenizer_file import named_tokens, read_tokenizer_file
 from treadle.errors import ModelError
 from treadle.text.encoding import encode
+from treadle.text.frame import Frame
 from treadle.text.unicode import well_formed
 from treadle.text.vocabulary import Vocabulary
+from treadle.text.word_cache import WordCache, cuts_at_spaces
 
 _PIECE_CHARS = 2**16
 
@@ -19,7 +22,7 @@ _PIECE_CHARS = 2**16
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, lowers_case: bool = False) -> None:
         # Its thread pool would take cores from the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.folder = folder
@@ -31,6 +34,10 @@ class Tokenizer:
             raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
+        stored = self.backend.normalizer
+        if lowers_case and not getattr(stored, "lowercase", False):
+            steps = [normalizers.Lowercase(), *([] if stored is None else [stored])]
+            self.backend.normalizer = normalizers.Sequence(steps)
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
@@ -44,6 +51,14 @@ class Tokenizer:
         return {token.content: token_id for token_id, token in added.items()}
 
     @cached_property
+    def frame(self) -> Frame:
+        return Frame(self.backend)
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache(self.backend) if cuts_at_spaces(self.backend) else None
+
+    @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.folder)
 
@@ -52,6 +67,29 @@ class Tokenizer:
         bos = self.special_tokens.get("bos_token")
         add = add_special_tokens and not (bos and text.startswith(bos))
         return encode(self.backend, well_formed(text), add_special_tokens=add)
+
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        """Well-formed texts of a bounded length, each with the special tokens around it."""
+        if self._words:
+            rows = self._words.encode(texts)
+        else:
+            rows = [
+                it.ids for it in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+        head, tail = self.frame.head, self.frame.tail
+        return [head + ids + tail for ids in rows]
+
+    def start_with(self, text: str, num_tokens: int) -> str:
+        """The text, or of a huge one a start that has more than that many tokens."""
+        if len(text) <= _PIECE_CHARS:
+            return text
+        counted = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            counted += len(self.encode(piece, add_special_tokens=False))
+            if counted > num_tokens + 64:  # a cut can add a few tokens
+                return text[: start + _PIECE_CHARS]
+        return text
 
     def is_far_longer_than(self, text: str, num_tokens: int) -> bool:
         """Whether it has well over that many tokens, at a cost that `num_tokens` bounds."""

@@ -21,7 +21,7 @@ class _TokenizerFile(msgspec.Struct):
 
 
 class Vocabulary:
-    """Read from `tokenizer.json`, in the byte-level style or that of SentencePiece."""
+    """Read from `tokenizer.json`, in the byte-level style, or that of SentencePiece or WordPiece."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -41,7 +41,8 @@ class Vocabulary:
             self._bytes[token.id] = convert_added(token.content)
         self.special_ids = frozenset(token.id for token in file.added_tokens if token.special)
         # SentencePiece puts a space before a text's first word, and decoding takes it off.
-        self.strips_first_space: bool = steps.get("Strip", {}).get("start", 0) > 0 or (
+        strips = steps.get("Strip", {}).get("start", 0) > 0 or "WordPiece" in steps
+        self.strips_first_space: bool = strips or (
             "Metaspace" in steps
             and steps["Metaspace"].get("prepend_scheme") != "never"
             and steps["Metaspace"].get("add_prefix_space", True)
@@ -55,6 +56,9 @@ class Vocabulary:
 def _converter(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
     if "ByteLevel" in steps:
         return _byte_level_converter()
+    if "WordPiece" in steps:
+        joins = steps["WordPiece"].get("prefix", "##")
+        return lambda it: (it.removeprefix(joins) if it.startswith(joins) else f" {it}").encode()
     if unknown := steps.keys() - _SENTENCEPIECE_STEPS:
         raise ModelError(f"a tokenizer with {min(unknown)} decoder is not supported")
     has_byte_tokens = "ByteFallback" in steps

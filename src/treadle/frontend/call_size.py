@@ -35,7 +35,6 @@ class CallSize:
         self._tokens += len(tokenized.input_ids)
         own = tokenized.input_ids, tokenized.rid, tokenized.cache_salt, request.user, logprobs
         self._bytes += n * (_size(own) + echo_chars)
-        self._custom_bytes += n * _size(tokenized.custom_params)
         width = logprobs.top + len(logprobs.token_ids) if logprobs else 0
         if logprobs and logprobs.prompt_start:
             positions = len(tokenized.input_ids) - logprobs.prompt_start
@@ -47,13 +46,19 @@ class CallSize:
             (self._prompt_logprobs, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs"),
         ):
             _check(request, prompt_key(request), total, limit, what)
-        what = "bytes in all its replies"
-        _check(request, "custom_params", self._custom_bytes, limits.MAX_CUSTOM_BYTES, what)
+        self.add_custom_params(request, tokenized, n)
         self._biases += n * len(tokenized.sampling.logit_bias)
         what = "entries in all its replies"
         _check(request, "logit_bias", self._biases, limits.MAX_CALL_BIASES, what)
         if width:
             self._add_output_logprobs(replies, width, is_open_ended)
+
+    def add_custom_params(
+        self, request: GenerateInput, tokenized: TokenizedRequest, n: int
+    ) -> None:
+        self._custom_bytes += n * _size(tokenized.custom_params)
+        what = "bytes in all its replies"
+        _check(request, "custom_params", self._custom_bytes, limits.MAX_CUSTOM_BYTES, what)
 
     def bound_open_ended(self) -> None:
         """Let the replies that have no length of their own share the logprobs that are left."""

@@ -19,7 +19,8 @@ from treadle.errors import RequestError
 from treadle.frontend.constraints import GRAMMAR_KEYS, begun_answer
 from treadle.frontend.generation import Generation
 from treadle.frontend.inputs import GenerateInput
-from treadle.frontend.tokenizer_manager import INLINE_CHARS, TokenizerManager
+from treadle.frontend.text_batch import INLINE_CHARS
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.messages import Finish, Output, TokenLogprob
 from treadle.text.tokenizer import Tokenizer
 
@@ -178,6 +179,7 @@ async def encode_chat(
     max_tokens: int,
 ) -> tuple[Prompt, list[int]]:
     """The prompt and its ids. One that is far over `max_tokens` is refused, as the field `name`."""
+    manager.tasks.require("generate")
 
     def encode() -> tuple[Prompt, list[int]]:
         prompt = templates.render(chat)

@@ -99,6 +99,7 @@ def merge_output(into: Output, new: Output) -> None:
     into.text += new.text
     into.logprobs += new.logprobs
     into.prompt_logprobs += new.prompt_logprobs
+    into.pooled = new.pooled
     into.cached_tokens = new.cached_tokens or into.cached_tokens
     into.weight_version = new.weight_version or into.weight_version
     into.stats = new.stats or into.stats

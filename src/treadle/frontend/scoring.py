@@ -39,6 +39,7 @@ class Scores:
 async def score(
     manager: TokenizerManager, body: ScoreRequest, trace_headers: dict[str, str] | None = None
 ) -> Scores:
+    manager.tasks.require("generate")
     vocab_size = manager.model_config.vocab_size
     labels = token_ids(body.label_token_ids, "label_token_ids", vocab_size)
     prompts = await asyncio.to_thread(_prompts, body, manager)
@@ -62,7 +63,7 @@ async def score(
         if not output.logprobs:
             raise RequestError("the request was aborted before it was scored", status=503)
         logprobs = [logprob for _, logprob in output.logprobs[0].requested]
-        rows.append(_softmax(logprobs) if body.apply_softmax else [math.exp(x) for x in logprobs])
+        rows.append(softmax(logprobs) if body.apply_softmax else [math.exp(x) for x in logprobs])
     return Scores(rows, sum(sequence.prompt_tokens for sequence in generation.sequences))
 
 
@@ -90,7 +91,7 @@ def _prompts(body: ScoreRequest, manager: TokenizerManager) -> list[Any]:
     return [item + query if body.item_first else query + item for item in items]
 
 
-def _softmax(logprobs: list[float]) -> list[float]:
+def softmax(logprobs: list[float]) -> list[float]:
     largest = max(logprobs)
     weights = [math.exp(logprob - largest) for logprob in logprobs]
     total = sum(weights)

@@ -2,13 +2,14 @@
 
 import asyncio
 import copy
+import dataclasses
 import itertools
 import logging
 import os
 import time
 import uuid
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,6 +26,8 @@ from treadle.frontend.generation import Generation, Observer, Pacer, Sequence
 from treadle.frontend.inputs import GenerateInput
 from treadle.frontend.request_log import RequestLog
 from treadle.frontend.sampling_defaults import sampling_defaults
+from treadle.frontend.tasks import Tasks
+from treadle.frontend.text_batch import INLINE_CHARS, BatchEncoder, Text, TextBatch
 from treadle.frontend.validation import Settings, Validator, settings_key
 from treadle.grammar.compiler import GrammarCompiler
 from treadle.ipc import Receiver, Sender
@@ -44,7 +47,6 @@ from treadle.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-INLINE_CHARS = 2048  # up to here, tokenizing takes about a millisecond and needs no thread
 _CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
 
 
@@ -60,7 +62,9 @@ class TokenizerManager:
         self.port_args = port_args
         folder = fetch_metadata(server_args.model_path, server_args.revision)
         self.model_config = config = load_model_config(folder, server_args.is_embedding)
-        self.tokenizer = Tokenizer(folder)
+        self.tasks = Tasks.of(server_args, config, folder)
+        lowers_case = bool(config.pooling and config.pooling.lowers_case)
+        self.tokenizer = Tokenizer(folder, lowers_case=lowers_case)
         self.context_length = server_args.context_length or config.max_context_length
         self.eos_token_ids = end_token_ids(
             folder, self.tokenizer.added_tokens, config.eos_token_ids, config.vocab_size
@@ -76,6 +80,15 @@ class TokenizerManager:
             suppressed_token_ids=config.suppress_tokens,
             truncates=server_args.allow_auto_truncate,
             base_names=server_args.base_names if server_args.enable_lora else (),
+        )
+        self._has_hook = type(self).prepare_request is not TokenizerManager.prepare_request
+        self._encoder = BatchEncoder(
+            self.tokenizer,
+            config,
+            self.context_length,
+            self.tasks.rerank_prompt,
+            hook=None if type(self).tokenize is TokenizerManager.tokenize else self.tokenize,
+            parses_markers=server_args.parse_chat_markers,
         )
         self._grammars = GrammarCompiler(
             self.tokenizer.added_tokens, config.vocab_size, server_args.tokenizer_worker_num
@@ -126,8 +139,20 @@ class TokenizerManager:
 
         A caller inside this process may lift the limits on the size of the whole batch.
         """
+        self.tasks.require("generate")
         self._check_accepting()
-        generation = Generation(await self._make_sequences(inputs, bounded), self._cancel)
+        return await self._send(await self._make_sequences(inputs, bounded))
+
+    async def submit_texts(self, batch: TextBatch, *, bounded: bool = True) -> Generation:
+        """Like `submit`. Each text's output is its pooled row, or the logprobs of two answers."""
+        self._check_accepting()
+        return await self._send(await self._text_sequences(batch, bounded))
+
+    async def _send(self, sequences: list[Sequence]) -> Generation:
+        if len(sequences) > 1:
+            for sequence in sequences:
+                sequence.request.call = sequences[0].request.key
+        generation = Generation(sequences, self._cancel)
         if self._request_log:
             await asyncio.to_thread(self._request_log.log_prompts, generation.sequences)
         self._listen()
@@ -203,11 +228,10 @@ class TokenizerManager:
             raise RequestError("the request has no prompt")
         sequences: list[Sequence] = []
         received_at, pacer, size, last_key = time.time(), Pacer(), CallSize(), None
-        has_hook = type(self).prepare_request is not TokenizerManager.prepare_request
         caller = current_caller.get() or Caller()
         for given in inputs:
-            request = await self._prepared(given, caller, has_hook)
-            key = settings_key(request, may_be_edited=has_hook) if len(inputs) > 1 else ()
+            request = await self._prepared(given, caller)
+            key = settings_key(request, may_be_edited=self._has_hook) if len(inputs) > 1 else ()
             if key != last_key:
                 settings, last_key = await self._settings(request), key
                 if bounded:
@@ -225,25 +249,74 @@ class TokenizerManager:
                 )
             await pacer.pause_if_due()
         size.bound_open_ended()
-        if len(sequences) > 1:
-            for sequence in sequences:
-                sequence.request.call = sequences[0].request.key
         return sequences
 
-    async def _prepared(
-        self, request: GenerateInput, caller: Caller, has_hook: bool
-    ) -> GenerateInput:
+    async def _text_sequences(self, batch: TextBatch, bounded: bool) -> list[Sequence]:
+        received_at, pacer, size = time.time(), Pacer(), CallSize()
+        batch.shared.caller = caller = current_caller.get() or Caller()
+        inputs = []
+        for text, rid in zip(batch.texts, batch.rids, strict=True):
+            inputs.append(await self._prepared_text(batch, text, rid))
+            await pacer.pause_if_due()
+        if self._has_hook:
+            batch = await self._as_prepared(batch, inputs)
+        sequences: list[Sequence] = []
+        new_tokens = 0 if self.model_config.pooling else 1
+        async with aclosing(self._encoder.encode(batch, bounded)) as encoded:
+            async for ids, options in encoded:
+                given = inputs[len(sequences)]
+                request = self._validator.text_request(given, new_tokens)
+                request.key, request.rid = self._new_key(), given.rid or uuid.uuid4().hex
+                request.reply_to, request.is_warmup = self._address, caller.is_warmup
+                request.input_ids = ids
+                self._encoder.ask(request, options)
+                if bounded and request.custom_params:
+                    size.add_custom_params(given, request, 1)
+                sequences.append(Sequence(input=given, request=request, received_at=received_at))
+                await pacer.pause_if_due()
+        return sequences
+
+    async def _prepared_text(self, batch: TextBatch, text: Text, rid: str) -> GenerateInput:
+        request = copy.copy(batch.shared)
+        request.text, request.input_ids = (text, None) if isinstance(text, str) else (None, text)
+        request.rid = rid
+        if not self._has_hook:
+            return request
+        request.sampling_params = dict(request.sampling_params)
+        return await self._through_hook(request, may_be_long=True)
+
+    async def _as_prepared(self, batch: TextBatch, inputs: list[GenerateInput]) -> TextBatch:
+        """A query and an instruction pass the hook too, once each, so that it sees every word."""
+        edited = {"": ""}
+        for text in (*(batch.queries or ()), batch.instruction):
+            if text not in edited:
+                edited[text] = self.prompt_text(
+                    await self._prepared_text(batch, text, batch.rids[0])
+                )
+        return dataclasses.replace(
+            batch,
+            texts=[(it.input_ids or []) if it.text is None else it.text for it in inputs],
+            queries=batch.queries and [edited[query] for query in batch.queries],
+            instruction=edited[batch.instruction],
+        )
+
+    async def _prepared(self, request: GenerateInput, caller: Caller) -> GenerateInput:
         request = copy.copy(request)
         request.caller = caller
         self._validator.check_input(request)
         await self._refuse_huge_text(request)
-        if has_hook:
-            request = await self.prepare_request(request)
-            if not isinstance(request, GenerateInput):
-                raise TypeError(f"prepare_request must return the request, not {request!r}")
-            request.caller = caller  # it may be a new request
-            self._validator.check_input(request)
+        return await self._through_hook(request) if self._has_hook else request
+
+    async def _through_hook(self, given: GenerateInput, may_be_long: bool = False) -> GenerateInput:
+        caller, request = given.caller, await self.prepare_request(given)
+        if not isinstance(request, GenerateInput):
+            raise TypeError(f"prepare_request must return the request, not {request!r}")
+        request.caller = caller  # it may be a new request
+        self._validator.check_input(request, may_be_long=may_be_long)
         return request
+
+    def _new_key(self) -> str:
+        return f"{os.getpid()}-{next(self._serials)}"
 
     async def _settings(self, request: GenerateInput) -> Settings:
         given, build = request.sampling_params, self._validator.settings
@@ -267,7 +340,7 @@ class TokenizerManager:
                 stream_interval=params.stream_interval,
                 request=replace(
                     tokenized,
-                    key=f"{os.getpid()}-{next(self._serials)}",
+                    key=self._new_key(),
                     rid=request.rid or uuid.uuid4().hex,
                     reply_to=self._address,
                     is_warmup=request.caller.is_warmup,

@@ -100,7 +100,7 @@ class Validator:
     truncates: bool = False
     base_names: Sequence[str] = ()  # of the model, if it may have adapters
 
-    def check_input(self, request: GenerateInput) -> None:
+    def check_input(self, request: GenerateInput, *, may_be_long: bool = False) -> None:
         """Leave each field of its declared type, and exactly one of `text` and `input_ids`."""
         if (request.text is None) == (request.input_ids is None):
             raise request.error(
@@ -113,7 +113,7 @@ class Validator:
                 setattr(request, key, read(_INPUT_TYPES[key], value, request.name_of(key)))
         request.sampling_params = _without_minus_one(request.sampling_params)
         if (ids := request.input_ids) is not None:
-            if len(ids) > self.context_length and not self.truncates:
+            if len(ids) > self.context_length and not (self.truncates or may_be_long):
                 raise self.too_long(request, str(len(ids)))
             request.input_ids = token_ids(ids, request.name_of("input_ids"), self.vocab_size)
 
@@ -153,6 +153,21 @@ class Validator:
             priority=request.priority,
             cache_salt=request.cache_salt,
             lora_path=self._adapter(request),
+        )
+
+    def text_request(self, request: GenerateInput, max_new_tokens: int) -> TokenizedRequest:
+        """For a text that is embedded, classified or ranked, but with no prompt yet."""
+        custom = request.sampling_params.get("custom_params")
+        return TokenizedRequest(
+            key="",
+            rid="",
+            reply_to="",
+            input_ids=[],
+            sampling=Sampling(max_new_tokens=max_new_tokens),
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            lora_path=self._adapter(request),
+            custom_params=_custom_params(custom or {}),
         )
 
     def _adapter(self, request: GenerateInput) -> str:

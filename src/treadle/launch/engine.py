@@ -12,11 +12,14 @@ from treadle.args.flags import flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError
 from treadle.frontend import operations, scoring
-from treadle.frontend.fields import field_error, fields_of, parse, read, token_ids
+from treadle.frontend.embedding import EncodeRequest, encode_results
+from treadle.frontend.fields import Body, field_error, fields_of, parse, read, token_ids
 from treadle.frontend.openai_chat import start_chat_completion
 from treadle.frontend.openai_completion import CompletionRequest, start_completion
 from treadle.frontend.openai_reply import Json, OpenAIReply
 from treadle.frontend.openai_request import ChatCompletionRequest
+from treadle.frontend.pooled import pool
+from treadle.frontend.reranking import PairsRequest, RerankRequest
 from treadle.frontend.results import GenerateCall, GenerateRequest, Result
 from treadle.frontend.shapes import TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -145,6 +148,25 @@ class Engine:
         work = self._score(query, items, label_token_ids, apply_softmax, item_first)
         return await self._thread.async_call(work)
 
+    def encode(self, prompt: Any = None, **fields: Any) -> Any:
+        """`/encode`, whose other fields are keywords here. Returns a dict, or a list for a batch."""
+        return self._thread.call(self._encode(prompt, fields))
+
+    async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:
+        return await self._thread.async_call(self._encode(prompt, fields))
+
+    def rerank(self, prompt: Any, documents: list[Any] | None = None, **fields: Any) -> Any:
+        """Given a query and documents, the reply of `/v1/rerank`, whose fields are keywords here.
+
+        Given only a list of [query, document] pairs, a dict for each with its score as `embedding`.
+        """
+        return self._thread.call(self._rerank(prompt, documents, fields))
+
+    async def async_rerank(
+        self, prompt: Any, documents: list[Any] | None = None, **fields: Any
+    ) -> Any:
+        return await self._thread.async_call(self._rerank(prompt, documents, fields))
+
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.tokenizer_manager.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
@@ -226,8 +248,7 @@ class Engine:
         return Stream(self._thread, Source(call.results(manager, generation), generation), self)
 
     async def _chat(self, messages: list[Any], fields: dict[str, Any]) -> Any:
-        for name in fields.keys() - fields_of(ChatCompletionRequest).shapes.keys():
-            raise TypeError(f"chat() got an unexpected keyword argument {name!r}")
+        _check_keywords("chat", ChatCompletionRequest, fields)
         if not (isinstance(messages, list) and messages and isinstance(messages[0], list)):
             return await self._request(_CHAT, fields | {"messages": messages})
         if fields.get("stream"):
@@ -256,6 +277,27 @@ class Engine:
         await reply.finish()
         return await asyncio.to_thread(reply.whole) if reply.generation.is_large else reply.whole()
 
+    async def _encode(self, prompt: Any, fields: dict[str, Any]) -> Any:
+        _check_keywords("encode", EncodeRequest, fields, "text")
+        manager, body = self.tokenizer_manager, parse(EncodeRequest, fields | {"text": prompt})
+        batch = await body.read(manager, "prompt", bounded=False)
+        pooled = await body.embed(manager, batch, bounded=False)
+        if pooled.is_large:
+            return await asyncio.to_thread(encode_results, batch, pooled)
+        return encode_results(batch, pooled)
+
+    async def _rerank(self, prompt: Any, documents: Any, fields: dict[str, Any]) -> Any:
+        manager = self.tokenizer_manager
+        if documents is None:
+            _check_keywords("rerank", PairsRequest, fields)
+            pairs = parse(PairsRequest, fields)
+            pooled = await pool(manager, pairs.read_pairs(manager, prompt, "prompt"), bounded=False)
+            return [pooled.result(*scored) for scored in enumerate(pairs.scores(manager, pooled))]
+        _check_keywords("rerank", RerankRequest, fields, "query", "texts")
+        body = parse(RerankRequest, fields | {"query": prompt, "documents": documents})
+        batch = body.read(manager, bounded=False)
+        return body.reply(manager, batch, await pool(manager, batch, bounded=False))
+
     async def _score(self, *values: object) -> list[list[float]]:
         names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")
         body = parse(scoring.ScoreRequest, dict(zip(names, values, strict=True)))
@@ -275,11 +317,15 @@ def _generate_call(
     prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
 ) -> GenerateCall:
     trace_headers = fields.pop("trace_headers", None)
-    for name in fields.keys() - (fields_of(GenerateRequest).shapes.keys() - {"text"}):
-        raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
+    _check_keywords("generate", GenerateRequest, fields, "text")
     values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}
     body = parse(GenerateRequest, values)
     return GenerateCall(body, names={"text": "prompt"}, trace_headers=trace_headers, bounded=False)
+
+
+def _check_keywords(method: str, struct: type[Body], fields: dict[str, Any], *taken: str) -> None:
+    for name in fields.keys() - (fields_of(struct).shapes.keys() - taken):
+        raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
 
 
 def _check_server_settings(server_args: ServerArgs) -> None:

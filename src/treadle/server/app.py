@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.errors import RequestError
 from treadle.frontend.fields import field_error
-from treadle.server import anthropic, native, openai, operations, page
+from treadle.server import anthropic, native, openai, operations, page, pooling
 from treadle.server.guard import OPEN_PATHS, Guard
 from treadle.server.http import CLIENT_LEFT, error_response, json_response
 from treadle.server.openai.responses_store import open_store
@@ -19,7 +19,10 @@ from treadle.server.refusals import MAX_CAUSE_CHARS, as_refusal, log_refusal
 from treadle.server.routes import Routes, RouteTable
 from treadle.server.service import Service
 
-API_ROUTERS = (openai.router, native.router, anthropic.router, native.admin_router, page.router)
+API_ROUTERS = (
+    *(openai.router, native.router, anthropic.router, pooling.router),
+    *(native.admin_router, page.router),
+)
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
 _HANDLED = (RequestError, HTTPException, RequestValidationError, MemoryError, Exception)
 

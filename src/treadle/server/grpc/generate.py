@@ -27,13 +27,17 @@ def end_of_reasoning(tokenizer: Tokenizer) -> tuple[str, int] | None:
     return next(((end, added[end]) for end in ends if end in added), None)
 
 
-def to_input(
-    request: pb.GenerateRequest, grammar_after: str | None, trace_headers: dict[str, str]
-) -> GenerateInput:
+def refuse_unsupported(request: pb.GenerateRequest | pb.EmbedRequest) -> None:
     for field, value in request.ListFields():
         is_empty = not value.ByteSize() if field.message_type else not value
         if field.name in _UNSUPPORTED and not is_empty:
             raise RequestError(f"{field.name} is not supported", param=field.name)
+
+
+def to_input(
+    request: pb.GenerateRequest, grammar_after: str | None, trace_headers: dict[str, str]
+) -> GenerateInput:
+    refuse_unsupported(request)
     params = _sampling_params(request.sampling_params)
     if request.token_ids_logprob and params.get("max_new_tokens") == 0:
         raise RequestError("token_ids_logprob needs max_new_tokens of at least 1")

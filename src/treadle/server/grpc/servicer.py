@@ -22,7 +22,7 @@ from treadle.errors import RequestError
 from treadle.frontend import operations
 from treadle.frontend.inputs import TRACE_HEADERS
 from treadle.messages import Abort, FlushCache
-from treadle.server.grpc import generate
+from treadle.server.grpc import embed, generate
 from treadle.server.service import Service
 from treadle.version import treadle_version
 
@@ -40,7 +40,7 @@ class SchedulerServicer:
         self._started_at = datetime.now(UTC)
 
     def __getattr__(self, method: str) -> Callable[[Any, Any], Any]:
-        """The rest of the service: embeddings, LoRA, profiles, KV events, and later additions."""
+        """The rest of the service: LoRA, profiles, KV events, and later additions."""
 
         def refuse(request: Any, context: Any) -> Any:
             raise RequestError(f"{method} is not supported", status=501)
@@ -50,14 +50,16 @@ class SchedulerServicer:
     async def Generate(
         self, request: pb.GenerateRequest, context: Any
     ) -> AsyncIterator[pb.GenerateResponse]:
-        trace_headers = {k: v for k, v in context.invocation_metadata() if k in TRACE_HEADERS}
         reasoning = request.require_reasoning and generate.end_of_reasoning(self._manager.tokenizer)
         end, end_id = reasoning or (None, None)
-        generation = await self._manager.submit([generate.to_input(request, end, trace_headers)])
+        generation = await self._manager.submit([generate.to_input(request, end, _traces(context))])
         responses = generate.responses(request, generation, end_id)
         async with generation, aclosing(responses):
             async for response in responses:
                 yield response
+
+    async def Embed(self, request: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
+        return await embed.respond(self._manager, request, _traces(context))
 
     async def HealthCheck(self, request: Any, context: Any) -> pb.HealthCheckResponse:
         problem = await self._service.health_problem()
@@ -92,7 +94,7 @@ class SchedulerServicer:
         return pb.GetModelInfoResponse(
             **{key: info[key] for key in shared} | named_ids,
             max_context_length=manager.context_length,
-            max_req_input_len=manager.context_length - 1,
+            max_req_input_len=manager.context_length - info["is_generation"],
             vocab_size=manager.model_config.vocab_size,
             eos_token_ids=manager.eos_token_ids,
             default_sampling_params_json=json.dumps(defaults) if defaults else "",
@@ -126,6 +128,10 @@ class SchedulerServicer:
             end = start + _CHUNK_BYTES
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
             yield common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest)
+
+
+def _traces(context: Any) -> dict[str, str]:
+    return {k: v for k, v in context.invocation_metadata() if k in TRACE_HEADERS}
 
 
 def _zip_tokenizer(folder: Path) -> bytes:

@@ -48,17 +48,18 @@ class GrpcTransport:
         await self._server.stop(_FLUSH_SECONDS)
 
 
-def warm_up(server_args: ServerArgs) -> None:
-    """Generate a few tokens through the server's own port."""
+def warm_up(server_args: ServerArgs, generates: bool) -> None:
+    """Generate a few tokens, or embed one, through the server's own port."""
     address = authority(reachable_host(server_args.host), server_args.port)
-    request = pb.GenerateRequest(
-        request_id="warm-up",
-        tokenized=pb.TokenizedInput(input_ids=[0]),
-        sampling_params=pb.SamplingParams(max_new_tokens=4),
-    )
+    prompt = {"request_id": "warm-up", "tokenized": pb.TokenizedInput(input_ids=[0])}
+    request = pb.GenerateRequest(**prompt, sampling_params=pb.SamplingParams(max_new_tokens=4))
     metadata = list(warmup_headers(server_args).items())
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        stub = stubs.SglangSchedulerStub(channel)
         try:
-            list(stubs.SglangSchedulerStub(channel).Generate(request, metadata=metadata))
+            if generates:
+                list(stub.Generate(request, metadata=metadata))
+            else:
+                stub.Embed(pb.EmbedRequest(**prompt), metadata=metadata)
         except grpc.RpcError as error:
             raise EngineError(f"{error.code().name}: {error.details()}") from None

@@ -6,6 +6,13 @@ from typing import Any
 from treadle.args.server_args import ServerArgs
 from treadle.server.port import authority, reachable_host
 
+_EXAMPLES = {
+    "generate": ("/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hello"}]}'),
+    "embed": ("/v1/embeddings", '{"input": "Hello"}'),
+    "rerank": ("/v1/rerank", '{"query": "a pet", "documents": ["a car", "a cat"]}'),
+    "classify": ("/classify", '{"input": "Hello"}'),
+}
+
 
 def listening_line(args: ServerArgs) -> str:
     line = (
@@ -19,7 +26,7 @@ def listening_line(args: ServerArgs) -> str:
 
 
 def summary_lines(
-    args: ServerArgs, scheduler_infos: list[dict[str, Any]], marks: dict[str, float]
+    args: ServerArgs, scheduler_infos: list[dict[str, Any]], marks: dict[str, float], task: str
 ) -> list[str]:
     """`marks` has the time at which each phase ended, after one for the start."""
     info = scheduler_infos[0]
@@ -42,7 +49,8 @@ def summary_lines(
     if not args.grpc_mode:
         origin = f"http://{authority(reachable_host(args.host), args.port)}"
         key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if args.api_key else ""
-        body = '{"messages": [{"role": "user", "content": "Hello"}]}'
-        lines.append(f"Try: curl {origin}/v1/chat/completions{key} -d '{body}'")
-        lines.append(f"Or open {origin}/ in a browser, or run: treadle chat --url {origin}")
+        path, body = _EXAMPLES[task]
+        lines.append(f"Try: curl {origin}{path}{key} -d '{body}'")
+        if task == "generate":
+            lines.append(f"Or open {origin}/ in a browser, or run: treadle chat --url {origin}")
     return lines

@@ -8,22 +8,28 @@ from treadle.errors import EngineError
 from treadle.server.port import reachable_host
 from treadle.server.warmup_token import warmup_headers
 
+_TO_GENERATE = {"text": "Hello", "sampling_params": {"max_new_tokens": 2, "temperature": 0}}
+_TO_ENCODE = {"text": "Hello", "truncate": True}
+
 
 def execute_warmup(server_args: ServerArgs) -> bool:
     """Return True, or raise with the reason. Nothing is compiled, so two steps are enough."""
+    from treadle.frontend.tasks import find_tasks
+
+    generates = "generate" in find_tasks(server_args).names
     if server_args.grpc_mode:
         from treadle.server.grpc.transport import warm_up
 
-        warm_up(server_args)
+        warm_up(server_args, generates)
         return True
     from http.client import HTTPConnection
 
-    body = {"text": "Hello", "sampling_params": {"max_new_tokens": 2, "temperature": 0}}
+    path, body = ("/generate", _TO_GENERATE) if generates else ("/encode", _TO_ENCODE)
     host = reachable_host(server_args.host)
     with closing(HTTPConnection(host, server_args.port)) as connection:
-        connection.request("POST", "/generate", json.dumps(body), warmup_headers(server_args))
+        connection.request("POST", path, json.dumps(body), warmup_headers(server_args))
         reply = connection.getresponse()
         content = reply.read().decode(errors="replace")
     if reply.status != 200:
-        raise EngineError(f"/generate answered {reply.status}: {content}")
+        raise EngineError(f"{path} answered {reply.status}: {content}")
     return True

@@ -8,6 +8,7 @@ import { showPlan } from "./plan.js";
 
 const POLL_MS = 1000;
 const SLOW_MS = 5000; // the scheduler answers between steps
+const ROUTES = { embed: "/v1/embeddings", rerank: "/v1/rerank", classify: "/classify" };
 let polling = new AbortController();
 
 function showStatus(status, problem = "") {
@@ -15,6 +16,13 @@ function showStatus(status, problem = "") {
   announce(byId("problem"), problem);
   byId("status").classList.toggle("live", status === "Live");
   document.body.classList.toggle("stale", status !== "Live" && status !== "Paused");
+}
+
+function showTasks(tasks) {
+  const generates = tasks.includes("generate");
+  const uses = tasks.map((task) => `${task} texts at ${ROUTES[task]}`).join(" and ");
+  byId("composer").hidden = !generates;
+  announce(byId("no-chat"), generates ? "" : `This model does not chat. It can ${uses}.`);
 }
 
 function askForKey() {
@@ -34,6 +42,7 @@ async function poll(signal) {
     showStatus(info.internal_states[0].paused ? "Paused" : "Live");
     byId("unlock").hidden = true;
     showPlan(info);
+    showTasks(info.tasks);
     addSample(info.internal_states);
   } catch (error) {
     if (signal.aborted) return;

@@ -11,7 +11,7 @@ import pytest
 
 from tests.servers import PATIENCE, is_gone, wait_until
 from treadle.cli.main import main
-from treadle.cli.prompt_files import read_jobs
+from treadle.cli.prompt_files import iter_jobs
 from treadle.cli.result_file import ResultFile
 
 TREADLE = [sys.executable, "-c", "import sys; from treadle.cli.main import main; sys.exit(main())"]
@@ -222,7 +222,7 @@ def test_a_run_that_is_cut_short_keeps_what_has_finished(tiny_model, tmp_path, e
     assert [result["line"] for result in read_results(target)] == [1, 3]
     wait_until(lambda: all(map(is_gone, children)))
     with ResultFile(str(target)) as results:
-        finished, others = results.finished(read_jobs(source))
+        finished, others = results.finished(list(iter_jobs(source)))
     assert (list(finished), others) == ([1], 0)
 
 

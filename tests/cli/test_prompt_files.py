@@ -1,6 +1,6 @@
 import pytest
 
-from treadle.cli.prompt_files import read_jobs
+from treadle.cli.prompt_files import iter_jobs
 
 TEXT = "one é\n  two\u2028three\n"
 JSONL = '{"prompt": "one é"}\n{"prompt": "  two\u2028three"}\n'
@@ -10,7 +10,7 @@ JSONL = '{"prompt": "one é"}\n{"prompt": "  two\u2028three"}\n'
 def read(tmp_path):
     def read(content, name="prompts", file_format=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_jobs(str(tmp_path / name), file_format)
+        return list(iter_jobs(str(tmp_path / name), file_format))
 
     return read
 

@@ -1,6 +1,6 @@
 """The input and output lines of OpenAI's Batch API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ ID_PREFIX = "batch_req_"
 _Url = Literal["/v1/chat/completions", "/v1/completions"]
 
 
-def with_checked_ids(jobs: list[Job]) -> Iterator[Job]:
+def with_checked_ids(jobs: Iterable[Job]) -> Iterator[Job]:
     """Only `custom_id` ties a result to its request, so each batch line needs its own."""
     first_lines: dict[str | int, int] = {}
     for job in jobs:

@@ -16,6 +16,7 @@ from treadle.cli.shared_flags import (
     read_config,
     read_engine_flags,
     read_sampling_flags,
+    require_task,
 )
 from treadle.errors import ConfigError
 
@@ -51,6 +52,7 @@ def run(argv: list[str]) -> int:
     server_args = read_engine_flags(args, config, _UNUSED)
     if sys.stdin.isatty():
         print(f"Loading {server_args.model_path} ...", file=sys.stderr)
+    require_task(server_args, "generate")
     from treadle.cli.chat_local import LocalPartner
 
     with LocalPartner(server_args=server_args, num_prompts=1) as partner:

@@ -10,7 +10,7 @@ from treadle.cli.checks.finding import Finding
 from treadle.cli.checks.identity import BATCH_SIZE, check_identity
 from treadle.cli.checks.perplexity import check_perplexity
 from treadle.cli.checks.replies import check_replies
-from treadle.cli.shared_flags import add_engine_flags, read_config, read_engine_flags
+from treadle.cli.shared_flags import add_engine_flags, read_config, read_engine_flags, require_task
 from treadle.launch.engine import Engine
 
 # The checks bring their own prompts and settings, and name no adapter.
@@ -37,6 +37,7 @@ def build_parser() -> Parser:
 def run(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     server_args = read_engine_flags(args, read_config(args), _UNUSED)
+    require_task(server_args, "generate")
     findings = []
     with Engine(server_args=server_args, num_prompts=BATCH_SIZE) as engine:
         planned = engine.server_args

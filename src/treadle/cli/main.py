@@ -13,6 +13,7 @@ COMMANDS = {
     "serve": "serve a model over HTTP or gRPC",
     "chat": "talk to a model, or to a running server, in the terminal",
     "generate": "run prompts offline",
+    "embed": "turn texts into vectors offline",
     "check": "test that a model works here: perplexity, chat, tools, schemas, batching",
     "plan": "show the limits and the memory that a model would get, without its weights",
     "bench": "measure a running OpenAI-compatible server",

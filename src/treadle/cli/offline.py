@@ -22,6 +22,20 @@ Style = Literal["text", "json", "batch"]
 _Outcome = list[Result] | RequestError
 
 
+def progress_bar(is_wanted: bool = True) -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        disable=not (is_wanted and console.is_terminal),
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
 class OfflineRun:
     def __init__(
         self, engine: JobEngine, jobs: list[Job], defaults: Defaults, output: TextIO, style: Style
@@ -36,17 +50,7 @@ class OfflineRun:
         self._style = style
         self._unwritten: dict[int, _Outcome] = {}  # by the job's index
         self._written = 0
-        console = Console(stderr=True)
-        self._progress = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=console,
-            disable=not console.is_terminal,
-            transient=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._progress = progress_bar()
         self._bar = self._progress.add_task("generating", total=len(jobs))
 
     async def run(self) -> None:

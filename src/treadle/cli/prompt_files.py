@@ -1,17 +1,20 @@
-"""The prompts of `treadle generate`, from text or JSON Lines. A bad line spoils only itself."""
+"""The input of `generate` and `embed`, from text or JSON Lines. A bad line spoils only itself."""
 
 import hashlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from treadle.args.user_files import is_decoded, read_lines
+from treadle.args.user_files import is_decoded, iter_lines
 from treadle.text.unicode import well_formed
 
 PROMPT_KEYS = ("prompt", "text", "input_ids", "messages")
+_TELLING_LINES = 256
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # An object or an array of them, perhaps under a comment or a code fence.
 _JSON_START = re.compile(r'(?:(?://|```).*\n)*\s*(?:\[\s*)?\{\s*"')
@@ -39,16 +42,19 @@ class Job:
         return keys.isdisjoint(PROMPT_KEYS) and not keys.isdisjoint(("body", "custom_id"))
 
 
-def read_jobs(path: str, file_format: str | None = None) -> list[Job]:
+def iter_jobs(path: str, file_format: str | None = None) -> Iterator[Job]:
     """One job for each line that is not blank. Without a format, its name or start decides."""
-    lines = {n: line.rstrip() for n, line in enumerate(read_lines(path), start=1) if line.strip()}
-    text = "\n".join(lines.values())
+    rest = ((n, line.rstrip()) for n, line in enumerate(iter_lines(path), start=1) if line.strip())
+    lines = dict(islice(rest, _TELLING_LINES))
+    start = "\n".join(lines.values())
     if file_format is None:
-        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(start)
         file_format = "jsonl" if is_json else "text"
-    if file_format == "jsonl" and (jobs := _from_one_document(text)):
-        return jobs
-    return [_from_line(number, line, file_format) for number, line in lines.items()]
+    if file_format == "jsonl" and (start.lstrip()[:1] == "[" or start[:2] == "{\n"):
+        lines.update(rest)
+        if jobs := _from_one_document("\n".join(lines.values())):
+            return iter(jobs)
+    return (_from_line(number, line, file_format) for number, line in chain(lines.items(), rest))
 
 
 def json_line(record: dict[str, Any], *, as_ascii: bool = False) -> str:
@@ -64,7 +70,7 @@ def digest_of(record: object) -> str:
 def _from_one_document(text: str) -> list[Job]:
     """An indented object, or an array, whose items are numbered in place of lines."""
     try:
-        document = parse_json(text) if text.lstrip()[:1] == "[" or text[:2] == "{\n" else []
+        document = parse_json(text)
     except ValueError:
         return []
     items = document if isinstance(document, list) else [document]

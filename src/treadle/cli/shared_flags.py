@@ -1,4 +1,4 @@
-"""The flags that `generate`, `chat` and `check` share: sampling, and an engine that has no port."""
+"""The flags that the offline commands share: sampling, and an engine that has no port."""
 
 import argparse
 import dataclasses
@@ -11,6 +11,7 @@ from treadle.args.config_file import CLIENT_FLAGS, read_config_file
 from treadle.args.flags import Flag, dashed, flags_of
 from treadle.args.server_args import ServerArgs
 from treadle.errors import ConfigError, RequestError
+from treadle.frontend.tasks import Task, find_tasks
 from treadle.frontend.validation import read_sampling_params
 
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
@@ -78,6 +79,14 @@ def read_engine_flags(
     if hasattr(args, "max_tokens") and not getattr(args, "max_new_tokens", True):
         print("note: --max-tokens is per step; --max-new-tokens limits a reply", file=sys.stderr)
     return server_args
+
+
+def require_task(server_args: ServerArgs, task: Task) -> None:
+    """Before the weights load."""
+    try:
+        find_tasks(server_args).require(task)
+    except RequestError as error:
+        raise ConfigError(error.message) from None
 
 
 def _has_no_effect(flag: Flag, unused: Collection[str]) -> bool:

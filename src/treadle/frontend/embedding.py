@@ -1,10 +1,11 @@
 """Embedding and classifying texts, for the routes, gRPC and `Engine` alike."""
 
+import base64
 from typing import Any
 
 from treadle.frontend.fields import integer_within
 from treadle.frontend.generation import Pack
-from treadle.frontend.pooled import Pooled, normalized, pool
+from treadle.frontend.pooled import Pooled, Rows, normalized, pool
 from treadle.frontend.shapes import Deferred, TokenId
 from treadle.frontend.text_batch import TextBatch
 from treadle.frontend.text_requests import Positive, TextsRequest
@@ -47,6 +48,10 @@ class EncodeRequest(VectorRequest):
             raise self.field_error(text_name, "or input_ids is needed, but not both")
         value, name = (self.input_ids, "input_ids") if self.text is None else (self.text, text_name)
         return await self.read_texts(manager, value, name, bounded=bounded)
+
+
+def vector_of(row: Rows, is_base64: bool) -> object:
+    return base64.b64encode(row.tobytes()).decode() if is_base64 else row.tolist()
 
 
 def encode_results(batch: TextBatch, pooled: Pooled, pack: Pack = lambda it: it) -> Any:

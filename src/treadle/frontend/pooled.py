@@ -58,7 +58,8 @@ async def pool(manager: TokenizerManager, batch: TextBatch, *, bounded: bool = T
 
 def normalized(rows: Rows) -> Rows:
     lengths = np.sqrt(np.square(rows, dtype=np.float64).sum(axis=1, keepdims=True))
-    return np.divide(rows, np.maximum(lengths, 1e-12).astype(np.float32))
+    scaled: Rows = rows / np.maximum(lengths, 1e-12).astype(np.float32)
+    return scaled
 
 
 def sigmoid(logit: float) -> float:

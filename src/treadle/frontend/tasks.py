@@ -51,5 +51,5 @@ class Tasks:
 
 def find_tasks(args: ServerArgs) -> Tasks:
     """Where there is no tokenizer manager to ask. It needs no weights."""
-    config = fetch_supported_config(args.model_path, args.revision)
+    config = fetch_supported_config(args.model_path, args.revision, args.is_embedding)
     return Tasks.of(args, config, fetch_metadata(args.model_path, args.revision))

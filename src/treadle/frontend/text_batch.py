@@ -69,7 +69,7 @@ class BatchEncoder:
         self, batch: TextBatch, bounded: bool
     ) -> AsyncGenerator[tuple[list[int], PoolingOptions], None]:
         """Each text's ids, in order. If `bounded`, they stop at the limit of a call."""
-        longest = min(batch.max_tokens or self._longest, self._longest)
+        longest = self._limit(batch)
         openings = {it: await self._opening(batch, it) for it in set(batch.queries or ())}
         prefix = "" if batch.queries else batch.prefix
         options = PoolingOptions(
@@ -147,9 +147,8 @@ class BatchEncoder:
         self, batch: TextBatch, index: int, query: list[int], document: list[int], longest: int
     ) -> tuple[list[int], PoolingOptions]:
         frame = self._tokenizer.frame
-        document = (document if self._prompt else frame.inside(document))[
-            : batch.max_document_tokens
-        ]
+        document = document if self._prompt else frame.inside(document)
+        document = document[: batch.max_document_tokens]
         room = longest - (len(self._ending) if self._prompt else frame.pair_size)
         if (excess := len(query) + len(document) - room) > 0:
             if self._prompt:  # its query is a part of the prompt, and stays whole
@@ -169,18 +168,19 @@ class BatchEncoder:
             return
         # Of a huge text, only a start that has more than this was tokenized.
         shown = length if length <= self._far_too_long else f"more than {self._far_too_long}"
-        raise RequestError(
-            f"{batch.name_of(index)} is too long: {'with the query ' * bool(batch.queries)}it has "
-            f"{shown} tokens, and "
-            + (
-                f"a cut to {min(batch.max_tokens or self._longest, self._longest)} leaves none of it"
-                if batch.truncates
-                else f"this model's maximum context length is {self._longest} tokens; "
-                "shorten it, or ask for truncation with truncate"
-            ),
-            param=batch.name,
-            code="context_length_exceeded",
-        )
+        if batch.truncates:
+            limit = f"a cut to {self._limit(batch)} leaves none of it"
+        else:
+            limit = (
+                f"this model's maximum context length is {self._longest} tokens; "
+                "shorten it, or ask to truncate"
+            )
+        counted = f"{'with the query ' * bool(batch.queries)}it has {shown} tokens"
+        message = f"{batch.name_of(index)} is too long: {counted}, and {limit}"
+        raise RequestError(message, param=batch.name, code="context_length_exceeded")
+
+    def _limit(self, batch: TextBatch) -> int:
+        return min(batch.max_tokens or self._longest, self._longest)
 
     @property
     def _far_too_long(self) -> int:

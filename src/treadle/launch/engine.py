@@ -149,7 +149,7 @@ class Engine:
         return await self._thread.async_call(work)
 
     def encode(self, prompt: Any = None, **fields: Any) -> Any:
-        """`/encode`, whose other fields are keywords here. Returns a dict, or a list for a batch."""
+        """`/encode`, whose other fields are keywords here. Returns a dict or a list of them."""
         return self._thread.call(self._encode(prompt, fields))
 
     async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:

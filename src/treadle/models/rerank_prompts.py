@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle.checkpoint.sentence_transformers import read_stages
 from treadle.models.config import ModelConfig
 
 
@@ -39,9 +40,5 @@ def rerank_prompt(config: ModelConfig, folder: Path, names: Iterable[str]) -> Re
     if config.pooling:
         return prompt if len(config.pooling.labels) == 1 else None
     is_named = any("reranker" in Path(name).name.lower() for name in names)
-    return prompt if is_named or _has_logit_score(folder) else None
-
-
-def _has_logit_score(folder: Path) -> bool:
-    path = folder / "modules.json"
-    return path.is_file() and b'LogitScore"' in path.read_bytes()
+    scores_logits = any(stage.kind == "LogitScore" for stage in read_stages(folder))
+    return prompt if is_named or scores_logits else None

@@ -20,7 +20,7 @@ from treadle.units import GIB, PAGE_SIZE, format_bytes, round_up
 _SHORTEST_CONTEXT = 2  # a token in and a token out
 _HALF = "half of the spare memory"
 _FOR_GENERATING = (
-    *("speculative_algorithm", "sampling_defaults", "preferred_sampling_params", "grpc_mode"),
+    *("speculative_algorithm", "sampling_defaults", "preferred_sampling_params"),
     *("default_system_prompt", "default_chat_template_kwargs", "parse_chat_markers"),
     *("chat_template", "tool_call_parser", "reasoning_parser", "force_stream_usage"),
     *("speculative_draft_model_path", "speculative_num_draft_tokens"),

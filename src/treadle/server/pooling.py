@@ -1,13 +1,12 @@
-"""The routes that embed, rerank and classify, in the shapes of OpenAI, Cohere, vLLM, SGLang, TEI."""
+"""The routes that embed, rerank and classify, in other servers' shapes."""
 
-import base64
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.frontend.embedding import EncodeRequest, VectorRequest, encode_results
+from treadle.frontend.embedding import EncodeRequest, VectorRequest, encode_results, vector_of
 from treadle.frontend.openai_reply import new_id
 from treadle.frontend.pooled import Pooled, pool, sigmoid
 from treadle.frontend.reranking import RerankRequest
@@ -48,10 +47,7 @@ async def create_embeddings(request: Request, body: EmbeddingsRequest) -> Respon
     manager.tasks.require("embed")
 
     def reply(pooled: Pooled) -> object:
-        is_text = body.encoding_format == "base64"
-        vectors = (
-            base64.b64encode(r.tobytes()).decode() if is_text else r.tolist() for r in pooled.rows
-        )
+        vectors = (vector_of(row, body.encoding_format == "base64") for row in pooled.rows)
         data = [
             http.pack({"object": "embedding", "index": index, "embedding": vector})
             for index, vector in enumerate(vectors)

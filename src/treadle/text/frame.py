@@ -1,4 +1,4 @@
-"""The special tokens that a tokenizer puts around one text or a pair, and cutting what is inside."""
+"""The special tokens that a tokenizer puts around one text or a pair."""
 
 from itertools import takewhile
 

@@ -81,27 +81,21 @@ class Tokenizer:
 
     def start_with(self, text: str, num_tokens: int) -> str:
         """The text, or of a huge one a start that has more than that many tokens."""
-        if len(text) <= _PIECE_CHARS:
-            return text
+        return text if len(text) <= _PIECE_CHARS else text[: self._end_past(text, num_tokens)]
+
+    def is_far_longer_than(self, text: str, num_tokens: int) -> bool:
+        """Whether it has well over that many tokens, at a cost that `num_tokens` bounds."""
+        is_long = len(text) > max(_PIECE_CHARS, 6 * num_tokens)
+        return is_long and self._end_past(text, 2 * num_tokens) is not None
+
+    def _end_past(self, text: str, num_tokens: int) -> int | None:
         counted = 0
         for start in range(0, len(text), _PIECE_CHARS):
             piece = text[start : start + _PIECE_CHARS]
             counted += len(self.encode(piece, add_special_tokens=False))
             if counted > num_tokens + 64:  # a cut can add a few tokens
-                return text[: start + _PIECE_CHARS]
-        return text
-
-    def is_far_longer_than(self, text: str, num_tokens: int) -> bool:
-        """Whether it has well over that many tokens, at a cost that `num_tokens` bounds."""
-        if len(text) <= max(_PIECE_CHARS, 6 * num_tokens):
-            return False
-        counted = 0
-        for start in range(0, len(text), _PIECE_CHARS):
-            piece = text[start : start + _PIECE_CHARS]
-            counted += len(self.encode(piece, add_special_tokens=False))
-            if counted > 2 * num_tokens + 64:  # a cut can add a few tokens
-                return True
-        return False
+                return start + _PIECE_CHARS
+        return None
 
     def without_middle(self, text: str, num_tokens: int) -> str:
         """Drop what lies between its start and an end that has well over that many tokens."""

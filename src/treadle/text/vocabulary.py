@@ -21,7 +21,7 @@ class _TokenizerFile(msgspec.Struct):
 
 
 class Vocabulary:
-    """Read from `tokenizer.json`, in the byte-level style, or that of SentencePiece or WordPiece."""
+    """Read from `tokenizer.json`, in the byte-level, SentencePiece or WordPiece style."""
 
     def __init__(self, folder: Path) -> None:
         try:

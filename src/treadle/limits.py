@@ -9,6 +9,7 @@ MAX_SEQUENCES = 16_384  # prompts times `n`
 MAX_N = 256
 MAX_CALL_TOKENS = 2**22  # in all the prompts of a call
 MAX_POOLED_VALUES = 2**23  # texts times the length of a vector
+MAX_TEXT_CHARS = 2**20  # that are tokenized of a text to embed, classify or rank
 MAX_CUSTOM_BYTES = 4 * 2**20  # `custom_params`, of which each sequence has a copy
 MAX_BATCH_BYTES = 64 * 2**20  # each sequence's ids, echo and settings; shared settings count once
 MAX_PROMPT_LOGPROBS = 2**22  # scored positions times the entries at each

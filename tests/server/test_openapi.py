@@ -27,6 +27,9 @@ BASES = {
     "/v1/responses": {"max_output_tokens": 1, "tools": [{"name": "a"}]},
     **{f"{v1}/{un}load_lora_adapter": {} for v1 in ("", "/v1") for un in ("", "un")},
     "/v1/messages": {"max_tokens": 1, "tools": [{"name": "a"}]},
+    **{path: {} for path in ("/v1/embeddings", "/embed")},
+    **{path: {"text": "a"} for path in ("/encode", "/classify")},
+    "/v1/rerank": {"documents": ["a"]},
 }
 # Where "a" or {} would fit the schema but be no grammar.
 STRUCTURES = [{"begin": "a", "schema": {}, "end": "b"}]
@@ -46,7 +49,7 @@ BEYOND_SCHEMAS = re.compile(
     "needs one of|needs the last message|has no message|no tool to call|tools named"
     r"|needs \w+ to be true|not in tools|is empty|is too long|paused_requests|rid has 1026"
     "|like the query|is needed|reads only text|has no content|is not stored|role must be .* missing"
-    "|--enable-lora"
+    "|--enable-lora|unsupported_task"
 )
 
 

@@ -12,6 +12,7 @@ from treadle.cli.result_file import ResultFile
 from treadle.errors import ConfigError
 
 VERSION = 1
+_LINE_START = b'{"line":'
 
 
 class _Stored(msgspec.Struct):
@@ -48,8 +49,8 @@ class VectorFile(ResultFile):
     def read_earlier(self, settings: str) -> None:
         with self._writing(), self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):  # it was being written
-                    break
+                if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
+                    break  # it was being written
                 stored = self._read(line, number, settings)
                 if stored and not stored.error:
                     self._starts[digest_of(stored.input)] = self._size
@@ -86,7 +87,7 @@ class VectorFile(ResultFile):
                 yield f"{msgspec.json.encode(record | {'line': number}).decode()}\n"
 
     def _read(self, line: bytes, number: int, settings: str) -> _Stored | None:
-        if not line.strip():
+        if line in (b"\n", b"\r\n"):
             return None
         where = f"line {number} of {self.name}"
         try:

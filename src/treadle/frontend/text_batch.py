@@ -1,7 +1,7 @@
 """Texts to embed, classify or rank, and the token ids that the model gets for them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from treadle import limits
 from treadle.chat.templates.markers import MarkerGuard
 from treadle.errors import RequestError
 from treadle.frontend.fields import field_error
+from treadle.frontend.generation import Pacer
 from treadle.frontend.inputs import GenerateInput
 from treadle.messages import LogprobOptions, PoolingOptions, TokenizedRequest
 from treadle.models.config import ModelConfig
@@ -65,44 +66,34 @@ class BatchEncoder:
         self._hook = None if prompt else hook  # as a chat's, such a prompt does not pass it
         self._parses_markers = parses_markers
 
-    async def encode(
-        self, batch: TextBatch, bounded: bool
-    ) -> AsyncGenerator[tuple[list[int], PoolingOptions], None]:
-        """Each text's ids, in order. If `bounded`, they stop at the limit of a call."""
-        longest = self._limit(batch)
+    async def set_prompts(
+        self, batch: TextBatch, requests: list[TokenizedRequest], bounded: bool
+    ) -> None:
+        """Each asks for its pooled row, or from a model that generates, for two logprobs."""
         openings = {it: await self._opening(batch, it) for it in set(batch.queries or ())}
         prefix = "" if batch.queries else batch.prefix
         options = PoolingOptions(
             second_type_start=batch.second_type_start, first_pooled=await self._unpooled(prefix)
         )
-        index = total = 0
-        for group in _groups(batch.texts):
-            for ids in await self._ids(group, prefix):
+        total, pacer = 0, Pacer()
+        for start, group in _groups(batch.texts):
+            for index, ids in enumerate(await self._ids(group, prefix), start):
                 if batch.queries:
-                    opening = openings[batch.queries[index]]
-                    ids, options = self._pair(batch, index, opening, ids, longest)
-                elif len(ids) > longest:
-                    frame = self._tokenizer.frame
-                    self._check_cut(batch, index, len(ids), longest - len(frame.head + frame.tail))
-                    ids = frame.cut(ids, longest)
-                if len(ids) <= options.first_pooled:
-                    raise field_error(batch.name_of(index), "has no token of its own")
-                if self._has_unknown_tokens and not 0 <= min(ids) <= max(ids) < self._vocab_size:
-                    problem = "holds a token that the model does not have"
-                    raise field_error(batch.name_of(index), problem)
-                index, total = index + 1, total + len(ids)
+                    ids, options = self._pair(batch, index, openings[batch.queries[index]], ids)
+                else:
+                    ids = self._single(batch, index, ids)
+                self._check_tokens(batch, index, ids, options)
+                request = requests[index]
+                request.input_ids = ids
+                if self._pooling:
+                    request.pooling = options
+                else:
+                    request.logprobs = self._answers
+                total += len(ids)
                 if bounded and total > limits.MAX_CALL_TOKENS:
-                    most = limits.MAX_CALL_TOKENS
-                    problem = f"comes to more than {most} tokens; split the request"
-                    raise field_error(batch.name, problem)
-                yield ids, options
-
-    def ask(self, request: TokenizedRequest, options: PoolingOptions) -> None:
-        """Have it give its pooled row, or from a model that generates, its answers' logprobs."""
-        if self._pooling:
-            request.pooling = options
-        else:
-            request.logprobs = self._answers
+                    problem = f"comes to more than {limits.MAX_CALL_TOKENS} tokens"
+                    raise field_error(batch.name, f"{problem}; split the request")
+                await pacer.pause_if_due()
 
     @cached_property
     def _answers(self) -> LogprobOptions:
@@ -143,10 +134,17 @@ class BatchEncoder:
         is_short = sum(map(len, parts.values())) <= INLINE_CHARS
         return encode() if is_short else await asyncio.to_thread(encode)
 
+    def _single(self, batch: TextBatch, index: int, ids: list[int]) -> list[int]:
+        longest, frame = self._limit(batch), self._tokenizer.frame
+        if len(ids) <= longest:
+            return ids
+        self._check_cut(batch, index, len(ids), longest - len(frame.head + frame.tail))
+        return frame.cut(ids, longest)
+
     def _pair(
-        self, batch: TextBatch, index: int, query: list[int], document: list[int], longest: int
+        self, batch: TextBatch, index: int, query: list[int], document: list[int]
     ) -> tuple[list[int], PoolingOptions]:
-        frame = self._tokenizer.frame
+        longest, frame = self._limit(batch), self._tokenizer.frame
         document = document if self._prompt else frame.inside(document)
         document = document[: batch.max_document_tokens]
         room = longest - (len(self._ending) if self._prompt else frame.pair_size)
@@ -155,12 +153,20 @@ class BatchEncoder:
                 kept = len(query), room - len(query)
             else:
                 kept = longest_first(len(query), len(document), room)
-            self._check_cut(batch, index, longest + excess, kept[1] if document else room)
+            self._check_cut(batch, index, longest + excess, kept[1] if self._prompt else room - 1)
             query, document = query[: kept[0]], document[: kept[1]]
         if self._prompt:
             return query + document + self._ending, PoolingOptions()
         ids, second_type_start = frame.pair(query, document)
         return ids, PoolingOptions(second_type_start=second_type_start)
+
+    def _check_tokens(
+        self, batch: TextBatch, index: int, ids: list[int], options: PoolingOptions
+    ) -> None:
+        if len(ids) <= options.first_pooled:
+            raise field_error(batch.name_of(index), "has no token of its own")
+        if self._has_unknown_tokens and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise field_error(batch.name_of(index), "holds a token that the model does not have")
 
     def _check_cut(self, batch: TextBatch, index: int, length: int, kept: int) -> None:
         """Raise unless truncation was asked for, and leaves some of the text."""
@@ -187,7 +193,11 @@ class BatchEncoder:
         return max(2 * self._longest, 2**14)
 
     def _start_of(self, text: str) -> str:
-        return self._tokenizer.start_with(text, self._far_too_long)
+        """Enough of it to fill the context. WordPiece can make one token of megabytes."""
+        most = limits.MAX_TEXT_CHARS
+        if len(start := self._tokenizer.start_with(text[: most + 1], self._far_too_long)) > most:
+            raise RequestError(f"a text has more than {most} characters; shorten it")
+        return start
 
     def _quoted(self, text: str) -> str:
         return text if self._parses_markers else str(self._guard.hide(text))
@@ -215,10 +225,10 @@ class BatchEncoder:
         ]
 
 
-def _groups(texts: list[Text]) -> Iterator[list[Text]]:
+def _groups(texts: list[Text]) -> Iterator[tuple[int, list[Text]]]:
     start = size = 0
     for end, text in enumerate(texts, 1):
         size += len(text)
         if size >= _GROUP_CHARS or end == len(texts):
-            yield texts[start:end]
+            yield start, texts[start:end]
             start, size = end, 0

@@ -9,7 +9,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -254,26 +254,22 @@ class TokenizerManager:
     async def _text_sequences(self, batch: TextBatch, bounded: bool) -> list[Sequence]:
         received_at, pacer, size = time.time(), Pacer(), CallSize()
         batch.shared.caller = caller = current_caller.get() or Caller()
-        inputs = []
+        sequences, new_tokens = [], 0 if self.model_config.pooling else 1
         for text, rid in zip(batch.texts, batch.rids, strict=True):
-            inputs.append(await self._prepared_text(batch, text, rid))
+            given = await self._prepared_text(batch, text, rid)
+            request = self._validator.text_request(given, new_tokens)
+            request.key, request.rid = self._new_key(), given.rid or rid
+            request.reply_to, request.is_warmup = self._address, caller.is_warmup
+            if bounded and request.custom_params:
+                size.add_custom_params(given, request, 1)
+            sequences.append(Sequence(input=given, request=request, received_at=received_at))
             await pacer.pause_if_due()
         if self._has_hook:
-            batch = await self._as_prepared(batch, inputs)
-        sequences: list[Sequence] = []
-        new_tokens = 0 if self.model_config.pooling else 1
-        async with aclosing(self._encoder.encode(batch, bounded)) as encoded:
-            async for ids, options in encoded:
-                given = inputs[len(sequences)]
-                request = self._validator.text_request(given, new_tokens)
-                request.key, request.rid = self._new_key(), given.rid or uuid.uuid4().hex
-                request.reply_to, request.is_warmup = self._address, caller.is_warmup
-                request.input_ids = ids
-                self._encoder.ask(request, options)
-                if bounded and request.custom_params:
-                    size.add_custom_params(given, request, 1)
-                sequences.append(Sequence(input=given, request=request, received_at=received_at))
-                await pacer.pause_if_due()
+            batch = await self._as_prepared(batch, [sequence.input for sequence in sequences])
+        await self._encoder.set_prompts(batch, [it.request for it in sequences], bounded)
+        tokenized_at = time.time()
+        for sequence in sequences:
+            sequence.tokenized_at = tokenized_at
         return sequences
 
     async def _prepared_text(self, batch: TextBatch, text: Text, rid: str) -> GenerateInput:

@@ -39,7 +39,7 @@ class Server:
     ) -> None:
         self._args = launched.tokenizer_manager.server_args
         self._scheduler_infos = launched.scheduler_infos
-        self._task = launched.tokenizer_manager.tasks.names[0]
+        self._manager = launched.tokenizer_manager
         self._local = Worker(
             launched.tokenizer_manager, launched.template_manager, 0, self._end_stuck_worker
         )
@@ -84,7 +84,7 @@ class Server:
                     raise EngineError(f"execute_warmup_func returned {result!r}")
                 self._marks["warm-up"] = time.monotonic()
             await self._broadcast("mark_warm")
-            for line in summary_lines(self._args, self._scheduler_infos, self._marks, self._task):
+            for line in summary_lines(self._manager, self._scheduler_infos, self._marks):
                 logger.info("%s", line)
             logger.info(READY_LINE)
             step = "launch_callback"

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from treadle.args.server_args import ServerArgs
+from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.server.port import authority, reachable_host
 
 _EXAMPLES = {
@@ -26,10 +27,11 @@ def listening_line(args: ServerArgs) -> str:
 
 
 def summary_lines(
-    args: ServerArgs, scheduler_infos: list[dict[str, Any]], marks: dict[str, float], task: str
+    manager: TokenizerManager, scheduler_infos: list[dict[str, Any]], marks: dict[str, float]
 ) -> list[str]:
     """`marks` has the time at which each phase ended, after one for the start."""
-    info = scheduler_infos[0]
+    args, task, info = manager.server_args, manager.tasks.names[0], scheduler_infos[0]
+    pool = f"KV pool {args.max_total_tokens} tokens, {args.max_running_requests} requests at once, "
     kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
     precision = args.quantization or ("weights as stored" if args.dtype == "auto" else args.dtype)
     kv_type = f", {args.kv_cache_dtype} KV" if args.kv_cache_dtype.startswith("int") else ""
@@ -37,8 +39,8 @@ def summary_lines(
     phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
     lines = [
         f"Model: {args.model_name}, {precision}{kv_type}{kernels}, threads: {args.threads}",
-        f"Limits: context {args.context_length}, KV pool {args.max_total_tokens} tokens, "
-        f"{args.max_running_requests} requests at once, {args.max_tokens} tokens per step",
+        f"Limits: context {args.context_length}, "
+        f"{'' if manager.model_config.reads_whole_texts else pool}{args.max_tokens} tokens per step",
         f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",
     ]
     if len(scheduler_infos) > 1:

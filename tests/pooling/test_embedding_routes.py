@@ -11,6 +11,7 @@ import pytest
 from openai import OpenAI
 from sentence_transformers import SentenceTransformer
 
+from tests.browser import chromium
 from tests.pooling.samples import EMBEDDER, LONG, QUERY, TEXTS
 from tests.servers import wait_until
 
@@ -158,3 +159,11 @@ def test_it_describes_itself_and_counts_and_logs_its_texts(embedder):
     vectors(embedder, ["one", "two words"], rid="noted")
     assert prompt_tokens() == before + 7
     embedder.wait_for_log(r"Request 'noted_1'.*two words")
+
+
+def test_the_page_names_its_route_in_place_of_the_chat(embedder):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(embedder.url)
+        page.get_by_text("It can embed texts at /v1/embeddings").wait_for()
+        assert page.locator("#composer").is_hidden()

@@ -1,11 +1,12 @@
-"""The model's row for each text, and what is made of it. No row's bits depend on another."""
+"""The model's row for each text, and what is made of it. No row's bits depend on another.
+
+numpy is imported late, since a worker that only generates does without it.
+"""
 
 import math
+import struct
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle.errors import RequestError
 from treadle.frontend.generation import Sequence
@@ -13,7 +14,11 @@ from treadle.frontend.text_batch import TextBatch
 from treadle.frontend.tokenizer_manager import TokenizerManager
 from treadle.messages import Output
 
-Rows = NDArray[np.float32]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Rows: TypeAlias = "NDArray[np.float32]"
 _MAX_INLINE_VALUES = 2**14
 
 
@@ -47,6 +52,8 @@ class Pooled:
 
 
 async def pool(manager: TokenizerManager, batch: TextBatch, *, bounded: bool = True) -> Pooled:
+    import numpy as np
+
     generation = await manager.submit_texts(batch, bounded=bounded)
     outputs = await generation.collect()
     rows = np.frombuffer(b"".join(map(_row, outputs)), "<f4").reshape(len(outputs), -1)
@@ -57,6 +64,8 @@ async def pool(manager: TokenizerManager, batch: TextBatch, *, bounded: bool = T
 
 
 def normalized(rows: Rows) -> Rows:
+    import numpy as np
+
     lengths = np.sqrt(np.square(rows, dtype=np.float64).sum(axis=1, keepdims=True))
     scaled: Rows = rows / np.maximum(lengths, 1e-12).astype(np.float32)
     return scaled
@@ -69,7 +78,7 @@ def sigmoid(logit: float) -> float:
 def _row(output: Output) -> bytes:
     if output.logprobs:  # the softmax of two answers is the sigmoid of their difference
         (_, fits), (_, does_not) = output.logprobs[0].requested
-        return np.array(fits - does_not, "<f4").tobytes()
+        return struct.pack("<f", fits - does_not)
     if not output.pooled:
         raise RequestError("the request was aborted before it was computed", status=503)
     return output.pooled

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import dataclasses
+import importlib
 import itertools
 import logging
 import os
@@ -63,6 +64,8 @@ class TokenizerManager:
         folder = fetch_metadata(server_args.model_path, server_args.revision)
         self.model_config = config = load_model_config(folder, server_args.is_embedding)
         self.tasks = Tasks.of(server_args, config, folder)
+        if self.tasks.names != ("generate",):
+            importlib.import_module("numpy")  # so that the first request does not wait for it
         lowers_case = bool(config.pooling and config.pooling.lowers_case)
         self.tokenizer = Tokenizer(folder, lowers_case=lowers_case)
         self.context_length = server_args.context_length or config.max_context_length

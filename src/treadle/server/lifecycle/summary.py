@@ -32,6 +32,7 @@ def summary_lines(
     """`marks` has the time at which each phase ended, after one for the start."""
     args, task, info = manager.server_args, manager.tasks.names[0], scheduler_infos[0]
     pool = f"KV pool {args.max_total_tokens} tokens, {args.max_running_requests} requests at once, "
+    pool = "" if manager.model_config.reads_whole_texts else pool
     kernels = f", {info['kernels']} kernels" if "kernels" in info else ""
     precision = args.quantization or ("weights as stored" if args.dtype == "auto" else args.dtype)
     kv_type = f", {args.kv_cache_dtype} KV" if args.kv_cache_dtype.startswith("int") else ""
@@ -39,8 +40,7 @@ def summary_lines(
     phases = [f"{name} {marks[name] - marks[last]:.2f}" for last, name in pairwise(marks)]
     lines = [
         f"Model: {args.model_name}, {precision}{kv_type}{kernels}, threads: {args.threads}",
-        f"Limits: context {args.context_length}, "
-        f"{'' if manager.model_config.reads_whole_texts else pool}{args.max_tokens} tokens per step",
+        f"Limits: context {args.context_length}, {pool}{args.max_tokens} tokens per step",
         f"Started in {times[-1] - times[0]:.2f} s: {', '.join(phases)}",
     ]
     if len(scheduler_infos) > 1:

@@ -135,6 +135,8 @@ def test_during_a_download(name, stalling_hub, tmp_path):
 def test_while_the_model_loads(name, tiny_model, tmp_path):
     with command(name, tiny_model, *FLAGS[name], folder=tmp_path) as process:
         children = wait_until(psutil.Process(process.pid).children)
+        # A child that is stopped before its exec would hold its parent in vfork.
+        wait_until(lambda: "treadle.launch.child" in children[0].cmdline())
         children[0].suspend()  # so that the loading cannot end first
         os.killpg(process.pid, signal.SIGINT)
         assert_ends_cleanly(process, 0 if name == "serve" else 130)

@@ -156,13 +156,16 @@ class Scheduler:
         self._enqueue_ready(list(self._compiling.values()))
         if self._batcher.late_masks:
             self._take_late_results()
-        self._outbox.flush()  # a request should not wait for a step to hear that it is queued
+        # A stream should not wait for a step to hear that it is queued. For a text that is
+        # pooled, the news would only take a core from that step.
+        if not self._limits.pools:
+            self._outbox.flush()
         started = not self._paused and self._start_step()
         self._is_blocked = not self._in_flight
         if len(self._in_flight) >= (self._runner.max_steps_in_flight if started else 1):
             self._end_step()
             self._tell_router()  # first, or the client's next request could overtake the news
-            self._outbox.flush()
+        self._outbox.flush()
         self._apply_updates()
         self._tell_router()
         if not self._in_flight and (self._paused or not self._open):

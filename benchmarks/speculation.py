@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import engines
-from benchmarks.engines import MODELS, gguf_path
+from benchmarks.engines import MODELS, PEERS, gguf_path
 from benchmarks.speculation_tasks import HELD_OUT, TUNING
 from treadle.cli.measure import events_of
 from treadle.cli.workloads import WORKLOADS
@@ -62,7 +63,10 @@ def compare(task: str, batches: list[list[dict]], running: dict[str, engines.Htt
     """The engines take turns at each request, so the host's drift reaches all alike."""
     totals = {name: [0.0, 0] for name in running}
     before = {name: counters(name, engine) for name, engine in running.items()}
-    for bodies in batches:
+    for number, bodies in enumerate(batches):
+        for name in running.keys() & SETUPS if not number or bodies[1:] else ():
+            # Or it could copy its reply to the same prompt.
+            assert not uvloop.run(running[name].client.request("/flush_cache", {})).problem
         replies = set()
         for name, engine in running.items():
             seconds, tokens, texts = uvloop.run(decode(engine, bodies))
@@ -88,6 +92,8 @@ if __name__ == "__main__":
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/treadle-peers")
     chosen = parser.parse_args()
     tasks = TUNING if chosen.tuning else HELD_OUT
+    if set(chosen.engines) - SETUPS.keys():
+        subprocess.run([PEERS / "setup_llama.sh", chosen.cache, MODEL, DRAFT_MODEL], check=True)
     with ExitStack() as stack:
         started = {name: stack.enter_context(start(name, chosen)) for name in chosen.engines}
         for each in chosen.tasks:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _WHOLE_MODEL = Shard()
 _TEXT_STEP_WORK = 15_000_000  # a small encoder takes longer steps, or their upkeep would show
-_DENSE_ROW_COST, _SPARSE_ROW_COST = 0.04, 0.3
+_DENSE_ROW_COST, _SPARSE_ROW_COST = 0.06, 0.3
 _LEAST_MASK_SECONDS = 0.002  # masks may take half as long as their step, or this
 # The server keeps the sampling settings that it started with.
 _FREE_IN_UPDATES = ("raw", "dtype", "sampling_defaults", "suppress_tokens", "begin_suppress_tokens")

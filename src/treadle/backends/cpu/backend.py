@@ -83,6 +83,10 @@ class CpuBackend:
             finish = model.pooled if self._task.pools else model.logits
             head = _Head(ops.program, finish(ops, ops.take_rows(hidden)).buffer)
         self._body, self._head, self._weight_bytes = body.program, head, packer.total_bytes
+        if (
+            packer.has_blocks and not self._precision
+        ):  # their kernels are bound by arithmetic sooner
+            self.free_tokens_per_step = 5
         self._is_rounded = bool(self._precision) or packer.has_blocks
 
     def rules(self, request: TokenizedRequest) -> _native.SamplingRules:

@@ -72,11 +72,13 @@ def llama_cpp_divergence(
         base.flush()
         command = [llama_program(cache, "perplexity"), "-m", weights, "-t", str(THREADS)]
         command += ["-c", size, "-b", size, "--kl-divergence", "--kl-divergence-base", base.name]
-        log = subprocess.check_output(
-            command, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-    # It may exit before its summary is written. The last chunk's row has the same mean.
-    return float(re.findall(r"^ *\d+(?: +\S+ ± +\S+){2} +(\S+) ±", log, re.M)[-1])
+        for _ in range(5):  # it may exit before its log is written
+            log = subprocess.check_output(command, stderr=subprocess.STDOUT).decode(
+                errors="replace"
+            )
+            if found := re.search(r"Mean +KLD: +(-?[\d.]+) ", log):
+                return float(found[1])
+    raise RuntimeError(f"llama-perplexity gave no figure: {log[-1000:]}")
 
 
 def _as_llama_base(chunks: torch.Tensor, logprobs: torch.Tensor) -> list[bytes]:

@@ -24,8 +24,9 @@ from treadle.text.tokenizer import Tokenizer
 PEERS = Path(os.environ["TREADLE_PEERS"])
 SOURCE = PEERS / "llama-source/src"  # older than CI's converter, whose files its tools cannot load
 IDS, ALL_IDS = [1, *LONG_PROMPT[:255]], range(VOCABULARY)
+# Q1_0 cannot hold SmolLM2's widths.
 FILE_TYPES = """
-Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_M Q2_K IQ3_XXS IQ3_S Q3_K_M IQ4_NL IQ4_XS
+Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_M Q2_K IQ3_XXS IQ3_S Q3_K_M IQ4_NL IQ4_XS
 Q4_0 Q4_1 Q4_K_M Q5_0 Q5_1 Q5_K_M Q6_K Q8_0
 """
 

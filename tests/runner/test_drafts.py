@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 
 from tests.models.families import CONFIGS, write_model
@@ -94,3 +95,23 @@ def test_a_draft_model_that_cannot_work_is_refused(tiny_model, tmp_path):
             Engine(model_path=tiny_model, **flags)
     with pytest.raises(ConfigError, match="only the CPU back end can take a wrong draft back"):
         Engine(model_path=tmp_path / "recurrent", backend="torch", speculative_algorithm="NGRAM")
+
+
+def test_a_prediction_is_drafted_and_counted(real_server):
+    client = openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none")
+
+    def ask(salt, **fields):
+        messages = [{"role": "user", "content": "Describe a lighthouse."}]
+        options = {"max_tokens": 40, "temperature": 0, "extra_body": {"cache_salt": salt}}
+        reply = client.chat.completions.create(model="m", messages=messages, **options, **fields)
+        return reply.choices[0].message.content, reply.usage.completion_tokens_details
+
+    text, _ = ask("first")
+    parts = [{"type": "text", "text": it} for it in (text[:20], text[20:])]
+    for number, content in enumerate((text, parts)):
+        again, details = ask(str(number), prediction={"type": "content", "content": content})
+        assert again == text and details.accepted_prediction_tokens > 30
+        assert details.rejected_prediction_tokens == 0
+    assert ask("wrong", prediction={"type": "content", "content": "é " * 10**5})[0] == text
+    with pytest.raises(openai.BadRequestError, match="prediction.content"):
+        ask("bad", prediction={"type": "content", "content": 5})

@@ -70,11 +70,41 @@ def test_every_api_picks_an_adapter(server):
     cards = [(card.id, getattr(card, "parent", None)) for card in client.models.list()]
     assert cards == [("base", None), ("a", "base"), ("b", "base")]
     with pytest.raises(
-        openai.NotFoundError, match="no model or adapter 'c'; the adapters are: 'a', 'b'"
+        openai.NotFoundError,
+        match="no adapter 'c'; the base model is 'base', and the adapters are: 'a'",
     ):
         client.completions.create(model="c", prompt="Hi", stream=True)
     with pytest.raises(openai.BadRequestError, match="differs from the adapter in model"):
-        chat("base:a", lora_path="b")
+        chat("a", lora_path="b")
+
+
+def test_the_native_routes_pick_an_adapter(server):
+    def scores(**fields):
+        body = {"query": "The capital", "items": [" is"], "label_token_ids": [100, 200]}
+        return server.post("/v1/score", body | fields)
+
+    base, named, by_path = (
+        scores(**it).json()["scores"] for it in ({}, {"model": "b"}, {"lora_path": "b"})
+    )
+    assert base != named == by_path
+    params = {"temperature": 0, "max_new_tokens": 8}
+    texts = [
+        server.post("/generate", {"text": "Hi", "sampling_params": params} | it).json()["text"]
+        for it in ({}, {"model": "b"}, {"lora_path": "b"})
+    ]
+    assert texts[0] != texts[1] == texts[2]
+    gone = server.post("/generate", {"text": "Hi", "model": "gone"})
+    assert scores(model="gone").status_code == gone.status_code == 404
+
+
+def test_a_prompt_on_the_command_line_takes_the_one_adapter(tiny_model, adapters, capsys):
+    def run(*paths):
+        flags = ["--max-new-tokens", "8", "--temperature", "0", *["--lora-paths"] * bool(paths)]
+        return main(["generate", str(tiny_model), "Hi", *flags, *paths]), capsys.readouterr()
+
+    assert run()[1].out != run(adapters[0])[1].out
+    status, printed = run(*adapters[:2])
+    assert status == 2 and "only one adapter" in printed.err
 
 
 def test_a_batch_of_adapters_gives_each_its_own_bits(server):

@@ -73,7 +73,7 @@ class _Float32(View):
     def slices(self, start: int = 0, stop: int | None = None) -> Slices:
         for rows in row_batches(self, start, stop):
             for first, data in self.base.slices(rows.start, rows.stop):
-                yield first, dequantize(data, self.base.dtype, self.shape[-1])
+                yield first, dequantize(data, self.base.dtype, (1, *self.shape[1:])[-1])
 
 
 class _Relabelled(View):

@@ -1,6 +1,7 @@
 """BERT's tokenizer, which transformers builds from a word list and `tokenizer_config.json`."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,19 @@ _NORMALIZER_KEYS = {
 _USUAL_TOKENS = {f"{it}_token": f"[{it.upper()}]" for it in ("unk", "cls", "sep", "pad", "mask")}
 
 
+def word_piece_parts(
+    ids: Mapping[str, int], unknown: str, lowers: bool = True, strips_accents: bool | None = None
+) -> dict[str, Any]:
+    cleaning = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+    pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "normalizer": cleaning | {"strip_accents": strips_accents, "lowercase": lowers},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {"type": "WordPiece", "vocab": ids, "unk_token": unknown} | pieces,
+    }
+
+
 def from_word_list(folder: Path, settings: dict[str, Any], named: dict[str, str]) -> bytes:
     """The `tokenizer.json` that an older folder lacks."""
     if not _is_bert(settings):
@@ -33,14 +47,7 @@ def from_word_list(folder: Path, settings: dict[str, Any], named: dict[str, str]
     has_two_separators = str(settings.get("tokenizer_class")).startswith("MPNet")
     content = {
         "added_tokens": [{"id": i, "content": words[i], "special": True, **flags} for i in special],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": True,
-            "strip_accents": None,
-            "lowercase": True,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        **word_piece_parts(ids, named["unk_token"]),
         "post_processor": {
             **{it: (named[f"{it}_token"], ids[named[f"{it}_token"]]) for it in ("sep", "cls")},
             **(
@@ -48,14 +55,6 @@ def from_word_list(folder: Path, settings: dict[str, Any], named: dict[str, str]
                 if has_two_separators
                 else {"type": "BertProcessing"}
             ),
-        },
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": named["unk_token"],
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": ids,
         },
     }
     return msgspec.json.encode(content)

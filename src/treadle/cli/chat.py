@@ -13,6 +13,7 @@ from treadle.cli.http_client import Client, client_key, served_name
 from treadle.cli.shared_flags import (
     add_engine_flags,
     add_sampling_flags,
+    only_adapter,
     read_config,
     read_engine_flags,
     read_sampling_flags,
@@ -53,6 +54,7 @@ def run(argv: list[str]) -> int:
     if sys.stdin.isatty():
         print(f"Loading {server_args.model_path} ...", file=sys.stderr)
     require_task(server_args, "generate")
+    only_adapter(server_args)
     from treadle.cli.chat_local import LocalPartner
 
     with LocalPartner(server_args=server_args, num_prompts=1) as partner:

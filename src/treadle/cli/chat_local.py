@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.chat.conversation import Chat, Message
 from treadle.cli.chat_session import Delta, Usage
+from treadle.cli.shared_flags import only_adapter
 from treadle.frontend.chat import ChatGeneration, start_chat
 from treadle.frontend.inputs import GenerateInput
 from treadle.launch.engine import Engine
@@ -34,6 +35,7 @@ class LocalPartner(Engine):
             sampling_params=dict(sampling),
             field_names={"input_ids": "the conversation"},
             stream=True,
+            lora_path=only_adapter(self.server_args),
         )
         chat = Chat(messages=messages)
         started = await start_chat(self.tokenizer_manager, self.template_manager, chat, request)

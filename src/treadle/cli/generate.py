@@ -19,6 +19,7 @@ from treadle.cli.schema_flag import check_schema, read_schema
 from treadle.cli.shared_flags import (
     add_engine_flags,
     add_sampling_flags,
+    only_adapter,
     read_engine_flags,
     read_sampling_flags,
     require_task,
@@ -52,7 +53,8 @@ def run(argv: list[str]) -> int:
     sampling, server_args = read_sampling_flags(args), read_engine_flags(args, config)
     if args.json_schema is not None:
         sampling["json_schema"] = read_schema(args.json_schema)
-    defaults = Defaults(sampling, args.system and well_formed(args.system), chat)
+    adapter = only_adapter(server_args) if args.prompts else None
+    defaults = Defaults(sampling, args.system and well_formed(args.system), chat, adapter)
     jobs = list(with_checked_ids(given_jobs(args)))
     unused = {key for job in jobs for key in defaults.unused_keys(job)}
     _note_keys("these keys are only copied to the results", unused)

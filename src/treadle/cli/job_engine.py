@@ -40,6 +40,7 @@ class Defaults:
     sampling: dict[str, Any]
     system: str | None = None
     chat: bool = False
+    adapter: str | None = None
 
     def is_chat(self, fields: dict[str, Any]) -> bool:
         return "messages" in fields or (self.chat and "input_ids" not in fields)
@@ -56,6 +57,7 @@ class Defaults:
         if body.response_format or not own.keys().isdisjoint(GRAMMAR_KEYS):
             defaults.pop("json_schema", None)
         names = {key: name for key, name in request.field_names.items() if key not in overrides}
+        request.lora_path = request.lora_path or self.adapter
         return replace(request, sampling_params=defaults | own, field_names=names)
 
 
@@ -93,7 +95,7 @@ class JobEngine(Engine):
             "top_logprobs_num": body.logprobs,
             "cache_salt": body.cache_salt,
             "extra_key": body.extra_key,
-            "lora_path": body.lora_path,
+            "lora_path": request.lora_path,
         }
         names = request.field_names | {"input_ids": "input_ids"}
         call = GenerateCall(parse(GenerateRequest, values), names=names, bounded=False)

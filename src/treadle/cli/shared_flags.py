@@ -81,6 +81,13 @@ def read_engine_flags(
     return server_args
 
 
+def only_adapter(server_args: ServerArgs) -> str | None:
+    """For prompts that have no way to name one."""
+    if len(server_args.adapters) > 1:
+        raise ConfigError("only one adapter can be used here: give --lora-paths just that one")
+    return next(iter(server_args.adapters), None)
+
+
 def require_task(server_args: ServerArgs, task: Task) -> None:
     """Before the weights load."""
     try:

@@ -6,11 +6,10 @@ from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 from msgspec import Meta
 
-from treadle import limits
 from treadle.chat.conversation import Chat, Tool
 from treadle.frontend.extra_fields import ExtraFields, set_grammar
 from treadle.frontend.fields import Body, field_error, fields_of, shown
-from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts
+from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts, model_name
 from treadle.frontend.sampling_params import JsonGrammar, SharedSampling
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ class ApiRequest(ExtraFields):
             priority=self.priority,
             cache_salt=join_salts(self.cache_salt, self.extra_key),
             lora_path=self.lora_path,
-            model=self.model[: limits.MAX_NAME_CHARS] if isinstance(self.model, str) else None,
+            model=model_name(self.model),
             user=str(user) if user and isinstance(user, str | int) else None,
         )
         self.add_extras(request)

@@ -34,7 +34,7 @@ class CallSize:
         self._sequences += n
         self._tokens += len(tokenized.input_ids)
         own = tokenized.input_ids, tokenized.rid, tokenized.cache_salt, request.user, logprobs
-        self._bytes += n * (_size(own) + echo_chars)
+        self._bytes += n * (_size(own) + 3 * len(tokenized.prediction) + echo_chars)
         width = logprobs.top + len(logprobs.token_ids) if logprobs else 0
         if logprobs and logprobs.prompt_start:
             positions = len(tokenized.input_ids) - logprobs.prompt_start

@@ -47,6 +47,7 @@ class GenerateInput:
     cache_salt: Annotated[str, Meta(max_length=2 * limits.MAX_NAME_CHARS + 1)] = ""
     lora_path: Name | None = None  # the name of a loaded adapter
     model: Name | None = None  # as the client called it; with --enable-lora it may name an adapter
+    prediction: str = ""  # a guess at the reply, which can only make it come sooner
     is_chat: bool = False  # the reply starts afresh instead of continuing the prompt's text
     # The tags around reasoning, to which stops do not apply, and whether the prompt has opened it.
     reasoning_tags: tuple[str, ...] | None = None
@@ -62,6 +63,11 @@ class GenerateInput:
 
     def error(self, key: str, problem: str, code: str | None = None) -> RequestError:
         return field_error(self.name_of(key), problem, code)
+
+
+def model_name(given: object) -> str | None:
+    """A body's `model`, for which no value is an error."""
+    return given[: limits.MAX_NAME_CHARS] if isinstance(given, str) else None
 
 
 def join_salts(cache_salt: str, extra_key: str) -> str:

@@ -130,5 +130,7 @@ def _tool_call(call: Block, arguments: str) -> Json:
 
 
 async def _usage(started: ChatGeneration) -> Json:
-    details = {"reasoning_tokens": await started.reasoning_tokens()}
-    return usage(started.generation) | {"completion_tokens_details": details}
+    counts, key = usage(started.generation), "completion_tokens_details"
+    return counts | {
+        key: {"reasoning_tokens": await started.reasoning_tokens()} | counts.get(key, {})
+    }

@@ -55,11 +55,18 @@ def usage(generation: Generation) -> Json:
     prompts = {id(s.request.input_ids): s for s in reversed(generation.sequences)}.values()
     prompt_tokens = sum(sequence.prompt_tokens for sequence in prompts)
     completion_tokens = sum(sequence.completion_tokens for sequence in generation.sequences)
+    stats = [sequence.stats for sequence in generation.sequences if sequence.stats]
+    drafted, accepted = sum(s.drafted_tokens for s in stats), sum(s.accepted_tokens for s in stats)
+    drafts = {
+        "accepted_prediction_tokens": accepted,
+        "rejected_prediction_tokens": drafted - accepted,
+    }
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
+        **({"completion_tokens_details": drafts} if drafted else {}),
     }
 
 

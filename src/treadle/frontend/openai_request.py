@@ -126,6 +126,16 @@ _NO_TEMPLATE = Refused("is not supported in a request: start the server with --c
 _Superseded = Annotated[Any, Refused("is not supported: use tools and tool_choice")]
 
 
+class PredictedText(Body):
+    text: str
+    type: Literal["text"] = "text"
+
+
+class Prediction(Body):
+    content: str | list[PredictedText]
+    type: Literal["content"] = "content"
+
+
 class ChatCompletionRequest(CompletionSettings):
     PROMPT_NAME = "messages"
 
@@ -136,6 +146,7 @@ class ChatCompletionRequest(CompletionSettings):
     tools: Items[ChatTool] = []
     tool_choice: ToolChoice | ChosenFunction | AllowedFunctionsChoice = "auto"
     parallel_tool_calls: bool = True
+    prediction: Prediction | None = None
     reasoning_effort: str | None = None
     reasoning: ChatReasoning = field(default_factory=ChatReasoning)
     include_reasoning: bool = True
@@ -170,6 +181,10 @@ class ChatCompletionRequest(CompletionSettings):
         request = super().to_input()
         request.return_logprob, request.top_logprobs_num = self.logprobs, self.top_logprobs
         request.field_names |= {"return_logprob": "logprobs", "top_logprobs_num": "top_logprobs"}
+        if guess := self.prediction and self.prediction.content:
+            request.prediction = (
+                guess if isinstance(guess, str) else "".join(it.text for it in guess)
+            )
         return request
 
     def to_chat(self) -> Chat:

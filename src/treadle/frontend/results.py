@@ -18,6 +18,7 @@ from treadle.frontend.inputs import (
     Priority,
     TopLogprobs,
     join_salts,
+    model_name,
 )
 from treadle.frontend.sampling_defaults import default_length
 from treadle.frontend.sampling_params import SamplingParams
@@ -51,6 +52,7 @@ class GenerateRequest(Body):
     cache_salt: PerPrompt[Name] = None
     extra_key: PerPrompt[Name] = None
     lora_path: PerPrompt[Name] = None
+    model: Any = None  # with --enable-lora it may name an adapter
     stream: bool = False
     return_text_in_logprobs: bool = False
     input_embeds: Unsupported = None
@@ -91,7 +93,12 @@ class GenerateCall:
         values = {key: getattr(body, key) for key, shape in shapes.items() if shape.is_deferred}
         size = _batch_size(values, names, bounded)
         self._is_batch = size is not None
-        shared = {"stream": body.stream, "field_names": names, "trace_headers": trace_headers or {}}
+        shared: dict[str, Any] = {
+            "stream": body.stream,
+            "field_names": names,
+            "trace_headers": trace_headers or {},
+        }
+        shared["model"] = model_name(body.model)
         rows = [values] if size is None else _split_batch(values, names, size)
         self.inputs = [_to_input(row | shared) for row in rows]
 

@@ -11,7 +11,7 @@ from treadle import limits
 from treadle.errors import RequestError
 from treadle.frontend.fields import Body, must_be, token_ids
 from treadle.frontend.generation import Pacer
-from treadle.frontend.inputs import GenerateInput
+from treadle.frontend.inputs import GenerateInput, Name, model_name
 from treadle.frontend.shapes import Deferred, TokenId
 from treadle.frontend.tokenizer_manager import TokenizerManager
 
@@ -28,6 +28,7 @@ class ScoreRequest(Body):
     apply_softmax: bool = False
     item_first: bool = False
     model: Any = None
+    lora_path: Name | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ async def score(
             return_logprob=True,
             token_ids_logprob=labels,
             return_text=False,
+            model=model_name(body.model),
+            lora_path=body.lora_path,
             trace_headers=trace_headers or {},
         )
         for prompt in prompts

@@ -7,9 +7,9 @@ from typing import Literal, Self
 from treadle.args.server_args import ServerArgs
 from treadle.checkpoint.model_files import fetch_metadata
 from treadle.errors import RequestError
-from treadle.models.config import ModelConfig
+from treadle.models.config import ModelConfig, RerankPrompt
 from treadle.models.model_config import fetch_supported_config
-from treadle.models.rerank_prompts import RerankPrompt, rerank_prompt
+from treadle.models.rerank_prompts import rerank_prompt
 
 Task = Literal["generate", "embed", "rerank", "classify"]
 

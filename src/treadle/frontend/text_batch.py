@@ -12,8 +12,7 @@ from treadle.frontend.fields import field_error
 from treadle.frontend.generation import Pacer
 from treadle.frontend.inputs import GenerateInput
 from treadle.messages import LogprobOptions, PoolingOptions, TokenizedRequest
-from treadle.models.config import ModelConfig
-from treadle.models.rerank_prompts import RerankPrompt
+from treadle.models.config import ModelConfig, RerankPrompt
 from treadle.text.frame import longest_first
 from treadle.text.tokenizer import Tokenizer
 

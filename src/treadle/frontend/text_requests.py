@@ -9,7 +9,7 @@ from treadle import limits
 from treadle.errors import RequestError
 from treadle.frontend.fields import Body, field_error, must_be, shown, token_ids
 from treadle.frontend.generation import Pacer
-from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts
+from treadle.frontend.inputs import GenerateInput, Name, Priority, join_salts, model_name
 from treadle.frontend.shapes import Deferred, Refused, TokenId, Unsupported, refused_unless
 from treadle.frontend.text_batch import Text, TextBatch
 from treadle.frontend.tokenizer_manager import TokenizerManager
@@ -64,7 +64,7 @@ class TextsRequest(Body):
             priority=self.priority,
             cache_salt=join_salts(self.cache_salt, self.extra_key),
             lora_path=self.lora_path,
-            model=self.model[: limits.MAX_NAME_CHARS] if isinstance(self.model, str) else None,
+            model=model_name(self.model),
         )
         return TextBatch(
             texts=texts,

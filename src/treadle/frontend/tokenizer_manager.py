@@ -48,6 +48,7 @@ from treadle.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_MOST_PREDICTED_CHARS = 2**17
 _CLIENT_LEFT = Finish("abort", message="the caller stopped reading")
 
 
@@ -332,6 +333,10 @@ class TokenizerManager:
         tokenized = self._validator.to_request(request, settings)
         self._validator.set_prompt(request, tokenized, await self._input_ids(request))
         sampling = tokenized.sampling
+        if request.prediction and self.server_args.speculates:
+            tokenized.prediction = await asyncio.to_thread(
+                self._predicted_ids, request.prediction, sampling.max_new_tokens
+            )
         return [
             Sequence(
                 input=request,
@@ -348,6 +353,12 @@ class TokenizerManager:
             )
             for i in range(params.n)
         ]
+
+    def _predicted_ids(self, text: str, new_tokens: int) -> list[int]:
+        """The reply may skip parts of it, so more than its own length is of use."""
+        start = text[: min(16 * new_tokens + INLINE_CHARS, _MOST_PREDICTED_CHARS)]
+        ids = self.tokenizer.encode(start, add_special_tokens=False)
+        return [token_id for token_id in ids if token_id < self.model_config.vocab_size]
 
     async def _refuse_huge_text(self, request: GenerateInput) -> None:
         text, limit = request.text or "", self.context_length

@@ -36,7 +36,7 @@ _INPUT_TYPES = {field.name: field.type for field in fields(GenerateInput)}
 _PER_PROMPT = {
     *("text", "input_ids", "rendered_text", "rid", "user", "priority", "cache_salt"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
-    *("lora_path", "model"),
+    *("lora_path", "model", "prediction"),
 }
 
 
@@ -180,7 +180,7 @@ class Validator:
             return request.lora_path or ""
         prefix = next((f"{it}:" for it in self.base_names if model.startswith(f"{it}:")), "")
         name = model.removeprefix(prefix) or model
-        if request.lora_path and request.lora_path != name and prefix:
+        if request.lora_path and request.lora_path != name:
             raise request.error("lora_path", f"differs from the adapter in model, {shown(name)}")
         return request.lora_path or name
 

@@ -132,9 +132,10 @@ class Engine:
         label_token_ids: list[int],
         apply_softmax: bool = False,
         item_first: bool = False,
+        lora_path: str | None = None,
     ) -> list[list[float]]:
         """For each item, the probability that each label token follows the query and the item."""
-        work = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first, lora_path)
         return self._thread.call(work)
 
     async def async_score(
@@ -144,8 +145,9 @@ class Engine:
         label_token_ids: list[int],
         apply_softmax: bool = False,
         item_first: bool = False,
+        lora_path: str | None = None,
     ) -> list[list[float]]:
-        work = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        work = self._score(query, items, label_token_ids, apply_softmax, item_first, lora_path)
         return await self._thread.async_call(work)
 
     def encode(self, prompt: Any = None, **fields: Any) -> Any:
@@ -219,11 +221,15 @@ class Engine:
         return self._thread.call(operations.update_weights_from_disk(self.tokenizer_manager, body))
 
     def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        pinned: bool = False,
+        load_inplace: bool = False,
     ) -> operations.AdapterChange:
         """It has `success`, `error_message` and `loaded_adapters`. Every adapter is pinned."""
         values = {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned}
-        body = parse(operations.LoadAdapterRequest, values)
+        body = parse(operations.LoadAdapterRequest, values | {"load_inplace": load_inplace})
         return self._thread.call(operations.change_adapters(self.tokenizer_manager, body))
 
     def unload_lora_adapter(self, lora_name: str) -> operations.AdapterChange:
@@ -299,7 +305,7 @@ class Engine:
         return body.reply(manager, batch, await pool(manager, batch, bounded=False))
 
     async def _score(self, *values: object) -> list[list[float]]:
-        names = ("query", "items", "label_token_ids", "apply_softmax", "item_first")
+        names = ("query", "items", "label_token_ids", "apply_softmax", "item_first", "lora_path")
         body = parse(scoring.ScoreRequest, dict(zip(names, values, strict=True)))
         return (await scoring.score(self.tokenizer_manager, body)).scores
 

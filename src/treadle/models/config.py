@@ -106,6 +106,15 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class RerankPrompt:
+    opening: str  # with {instruction} and {query}
+    document: str  # with {document}
+    ending: str
+    instruction: str  # the default
+    answers: tuple[str, str]  # the token that says it fits, and the one that says it does not
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """A model's shape and defaults, with the differing spellings of `config.json` settled."""
 

@@ -6,7 +6,15 @@ from typing import Any, ClassVar
 from treadle.backends.interface import PoolingMode
 from treadle.backends.layer_cache import LONGEST_TEXT, WIDEST_TEXT_HEAD, LayerCache
 from treadle.errors import ModelError
-from treadle.models.config import FULL, SLIDING, Dense, LayerShape, Settings, without_nulls
+from treadle.models.config import (
+    FULL,
+    SLIDING,
+    Dense,
+    LayerShape,
+    RerankPrompt,
+    Settings,
+    without_nulls,
+)
 from treadle.models.decoder import Decoder
 from treadle.models.gguf_format import GgufFormat
 
@@ -33,6 +41,7 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes for missing keys
     spellings: ClassVar[dict[str, str]] = {}  # its own keys, and the usual ones that they stand for
     gguf: ClassVar[GgufFormat | None] = None
+    rerank_prompt: ClassVar[RerankPrompt | None] = None  # of its models that rerank
     implements: ClassVar[tuple[str, ...]] = ()  # of the keys in `_NEUTRAL`
     # How its architectures may end, besides those of a bare model and of a classifier.
     other_architectures: ClassVar[tuple[str, ...]] = (

@@ -1,40 +1,16 @@
-"""The prompts of rerankers that are language models, which are asked whether a document fits."""
+"""Rerankers that are language models, which are asked whether a document fits."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.checkpoint.sentence_transformers import read_stages
-from treadle.models.config import ModelConfig
-
-
-@dataclass(frozen=True)
-class RerankPrompt:
-    opening: str  # with {instruction} and {query}
-    document: str  # with {document}
-    ending: str
-    instruction: str  # the default
-    answers: tuple[str, str]  # the token that says it fits, and the one that says it does not
-
-
-_PROMPTS = {
-    "qwen3": RerankPrompt(
-        opening=(
-            "<|im_start|>system\nJudge whether the Document meets the requirements based on the "
-            'Query and the Instruct provided. Note that the answer can only be "yes" or "no".'
-            "<|im_end|>\n<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"
-        ),
-        document=" {document}",
-        ending="<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
-        instruction="Given a web search query, retrieve relevant passages that answer the query",
-        answers=("yes", "no"),
-    )
-}
+from treadle.models.config import ModelConfig, RerankPrompt
+from treadle.models.registry import family_for
 
 
 def rerank_prompt(config: ModelConfig, folder: Path, names: Iterable[str]) -> RerankPrompt | None:
     """None unless it is such a model. Nothing in `config.json` tells one that generates."""
-    prompt = _PROMPTS.get(config.model_type)
+    prompt = family_for(config.model_type).rerank_prompt
     if prompt is None:
         return None
     if config.pooling:

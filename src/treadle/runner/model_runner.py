@@ -89,6 +89,7 @@ class ModelRunner:
         pools = Pools(num_pages, num_window_pages, num_state_slots, kv_cache_dtype)
         layers = shard.caches(config)
         self._cache_bytes = cache_costs(layers, backend, dtype, kv_cache_dtype).total(pools)
+        self._cache_bytes *= not config.reads_whole_texts
         self._backend: Backend
         if backend == "cpu":
             from treadle.backends.cpu.backend import CpuBackend

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.checkpoint.gguf.header import Header
+from treadle.checkpoint.wordpiece import word_piece_parts
 
 _KEY = "tokenizer.ggml."
 
@@ -19,24 +20,8 @@ def as_word_piece(token: str) -> str:
 def word_piece(header: Header, ids: Mapping[str, int], unknown: str) -> dict[str, Any]:
     # Early files do not say. A vocabulary with no capitals is for lowered text.
     lowers = header.get(_KEY + "normalizer.lowercase", bool, "A" not in ids)
-    return {
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": True,
-            "strip_accents": header.get(_KEY + "normalizer.strip_accents", bool, lowers),
-            "lowercase": lowers,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "vocab": ids,
-            "unk_token": unknown,
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    }
+    strips_accents = header.get(_KEY + "normalizer.strip_accents", bool, lowers)
+    return word_piece_parts(ids, unknown, lowers, strips_accents)
 
 
 def unigram(header: Header, scored: Sequence[tuple[str, float]], unknown: int) -> dict[str, Any]:

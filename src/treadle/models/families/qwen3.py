@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from treadle.backends.interface import Activations, Ops
 from treadle.checkpoint.gguf.header import Header
 from treadle.models.blocks import MixtureOfExperts, SelfAttention
-from treadle.models.config import Dense, Settings
+from treadle.models.config import Dense, RerankPrompt, Settings
 from treadle.models.decoder import Block, RowOp
 from treadle.models.families.qwen2 import Qwen2, Qwen2Family
 from treadle.models.family import Family, shape
@@ -62,6 +62,17 @@ class _Gguf(GgufFormat):
 class Qwen3Family(Qwen2Family):
     model_type, decoder = "qwen3", Qwen3
     defaults = Qwen2Family.defaults | {"head_dim": 128}
+    rerank_prompt = RerankPrompt(
+        opening=(
+            "<|im_start|>system\nJudge whether the Document meets the requirements based on the "
+            'Query and the Instruct provided. Note that the answer can only be "yes" or "no".'
+            "<|im_end|>\n<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"
+        ),
+        document=" {document}",
+        ending="<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+        instruction="Given a web search query, retrieve relevant passages that answer the query",
+        answers=("yes", "no"),
+    )
     gguf = _Gguf("qwen3", architecture="Qwen3ForCausalLM", layer=_MIXER | MLP)
 
 

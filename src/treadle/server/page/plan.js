@@ -12,9 +12,10 @@ function rows(info) {
   const weights = `${size(memory.weight)}, ${info.quantization ?? "as stored"}`;
   const pool = tokens(info.max_total_tokens);
   const others = info.max_window_tokens || info.max_state_slots ? " with the other pools" : "";
+  const poolAndSize = `${pool}, ${size(memory.kvcache)}${others}`;
   return [
     ["Context", tokens(info.context_length)],
-    ["KV pool", isParallel ? `${pool} a replica` : `${pool}, ${size(memory.kvcache)}${others}`],
+    ["KV pool", memory.kvcache && (isParallel ? `${pool} a replica` : poolAndSize)],
     ["Window pool", tokens(info.max_window_tokens)],
     ["State slots", info.max_state_slots && number(info.max_state_slots)],
     ["Requests at once", number(info.max_running_requests)],

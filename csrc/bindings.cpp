@@ -24,8 +24,8 @@ namespace {
 // Borrows the contiguous memory of any Python buffer.
 class Borrowed {
 public:
-    explicit Borrowed(nb::handle object) {
-        if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE) != 0) throw nb::python_error();
+    explicit Borrowed(nb::handle object, int flags = PyBUF_SIMPLE) {
+        if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
     }
     Borrowed(const Borrowed&) = delete;
     ~Borrowed() { PyBuffer_Release(&view_); }
@@ -156,6 +156,14 @@ void use_packed(Matrix& matrix, nb::handle data, bool copy) {
     matrix.use_packed(Memory(borrowed, const_cast<uint8_t*>(borrowed->data())));
 }
 
+template <class Cache>
+void copy_items(const Cache& cache, Cpu& cpu, Ints items, nb::handle data, bool into_cache) {
+    const Borrowed borrowed(data, PyBUF_WRITABLE);
+    check(borrowed.size() == items.size() * cache.item_bytes(), "the items have another size");
+    nb::gil_scoped_release unlocked;
+    cache.copy_items(cpu.pool, items, const_cast<uint8_t*>(borrowed.data()), into_cache);
+}
+
 uint64_t checksum_of(Cpu& cpu, nb::handle data) {
     const Borrowed borrowed(data);
     nb::gil_scoped_release unlocked;
@@ -184,11 +192,16 @@ void bind_memory(nb::module_& module) {
         .def_prop_ro("total_bytes", &Arena::total_bytes);
     bind_enum<KvFormat>(module, "KvFormat", {"float16", "int16", "int8"});
     nb::class_<KvShape>(module, "KvShape").def(nb::init<int, int>());
-    nb::class_<KvCache>(module, "KvCache").def(nb::init<int, std::vector<KvShape>, KvFormat>());
+    nb::class_<KvCache>(module, "KvCache")
+        .def(nb::init<int, std::vector<KvShape>, KvFormat>())
+        .def_prop_ro("item_bytes", &KvCache::item_bytes)
+        .def("copy_items", copy_items<KvCache>);
     module.def("kv_page_bytes", kv_page_bytes);
     nb::class_<StateShape>(module, "StateShape").def(nb::init<int, int, int, int, int>());
     nb::class_<StateCache>(module, "StateCache")
         .def(nb::init<int, std::vector<StateShape>>())
+        .def_prop_ro("item_bytes", &StateCache::item_bytes)
+        .def("copy_items", copy_items<StateCache>)
         .def("copy", &StateCache::copy);
     nb::class_<MatrixSpec>(module, "MatrixSpec")
         .def("__init__", init_spec, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

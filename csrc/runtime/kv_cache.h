@@ -1,11 +1,13 @@
 // The memory of the keys and values. The scheduler decides what each page holds.
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/check.h"
 #include "runtime/memory.h"
+#include "runtime/thread_pool.h"
 
 namespace treadle {
 
@@ -45,6 +47,25 @@ public:
     uint8_t* page(const Layer& layer, int head, int index) const {
         return memory_.get() + index / kSlabPages * slab_bytes_ + layer.offset +
                (head * kSlabPages + index % kSlabPages) * layer.page_bytes;
+    }
+
+    // Of one page, in all layers and heads.
+    size_t item_bytes() const { return slab_bytes_ / kSlabPages; }
+
+    // Between these pages and `data`, which has `item_bytes` for each. A negative page is left out.
+    void copy_items(ThreadPool& pool, const std::vector<int>& pages, uint8_t* data, bool into_cache) const {
+        for (int index : pages) check(index < pages_, "a page is outside the cache");
+        pool.for_each(layers_.size(), [&](int number, int) {
+            const Layer& layer = layers_[number];
+            uint8_t* at = data + layer.offset / kSlabPages * pages.size();
+            for (int head = 0; head < layer.heads; head++) {
+                for (int index : pages) {
+                    if (index >= 0 && into_cache) std::memcpy(page(layer, head, index), at, layer.page_bytes);
+                    else if (index >= 0) std::memcpy(at, page(layer, head, index), layer.page_bytes);
+                    at += layer.page_bytes;
+                }
+            }
+        });
     }
 
     const KvFormat format;

@@ -7,6 +7,7 @@
 #include "kernels/kernels.h"
 #include "runtime/check.h"
 #include "runtime/memory.h"
+#include "runtime/thread_pool.h"
 
 namespace treadle {
 
@@ -57,6 +58,17 @@ public:
     void copy(int source, int target) {
         for (int slot : {source, target}) check(slot >= 0 && slot < slots_, "no such state slot");
         std::memmove(start(target), start(source), slot_floats_ * sizeof(float));
+    }
+
+    size_t item_bytes() const { return slot_floats_ * sizeof(float); }
+
+    // Between these slots and `data`, which has `item_bytes` for each.
+    void copy_items(ThreadPool&, const std::vector<int>& slots, uint8_t* data, bool into_cache) const {
+        for (int slot : slots) {
+            check(slot >= 0 && slot < slots_, "no such state slot");
+            into_cache ? std::memcpy(start(slot), data, item_bytes()) : std::memcpy(data, start(slot), item_bytes());
+            data += item_bytes();
+        }
     }
 
 private:

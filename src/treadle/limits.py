@@ -30,3 +30,5 @@ MAX_GRAMMAR_SECONDS = 10
 MAX_GRAMMAR_MIB = 1024
 MAX_TOKENIZE_CHARS = 2**22  # for `/tokenize`, which no context length bounds
 MAX_DETOKENIZE_TOKENS = 2**20
+
+MAX_UNWRITTEN_BYTES = 2**28  # that wait for the prompt cache's disk; more are not kept

@@ -113,5 +113,5 @@ def test_a_prediction_is_drafted_and_counted(real_server):
         assert again == text and details.accepted_prediction_tokens > 30
         assert details.rejected_prediction_tokens == 0
     assert ask("wrong", prediction={"type": "content", "content": "é " * 10**5})[0] == text
-    with pytest.raises(openai.BadRequestError, match="prediction.content"):
+    with pytest.raises(openai.BadRequestError, match=r"prediction\.content"):
         ask("bad", prediction={"type": "content", "content": 5})

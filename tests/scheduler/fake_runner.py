@@ -55,6 +55,7 @@ class FakeRunner:
         self.runs_ahead = runs_ahead
         self.free_tokens_per_step = free_tokens_per_step
         self.ample_tokens_per_step = 64
+        self.prompt_store = None
         self.draft_row_cost, self.drafters = 0.04, []
         self.attention_parity = 10**9
         self.cache_traits = CacheTraits(window, (TURN_END,))

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.scheduler.fake_runner import FakeRunner, logprob, repetitive
+from tests.scheduler.fake_store import FakeStore
 from tests.scheduler.rig import Rig, continuation, request
 from treadle.messages import (
     Abort,
@@ -39,6 +40,9 @@ class Traffic:
             window_pages=window and fewest + rng.choice([0, 1, 3, 12]),
             state_slots=slots,
         )
+        has_tree = policy == "lpm" or rng.random() >= 0.25
+        if has_tree and runner.max_steps_in_flight == 1 and seed % 3:
+            runner.prompt_store = FakeStore(runner, random.Random(seed))
         self.rig = Rig(
             pages,
             runner,
@@ -47,7 +51,7 @@ class Traffic:
             max_queued_requests=rng.choice([None, None, 6]),
             chunked_prefill_size=rng.choice([3, 16, 40, 256]),
             schedule_policy=policy,
-            disable_radix_cache=policy == "fcfs" and rng.random() < 0.25,
+            disable_radix_cache=not has_tree,
             speculative_algorithm=rng.choice([None, "NGRAM"]),
         )
         self.context = pages * PAGE_SIZE

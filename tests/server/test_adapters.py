@@ -11,6 +11,7 @@ import pytest
 import treadle
 from tests.adapters import write_adapter
 from tests.servers import serve
+from treadle.cli.main import main
 
 PROMPT = list(range(100, 170))
 ADMIN = {"Authorization": "Bearer root"}

@@ -48,6 +48,10 @@ def check_effects(values: Mapping[str, Any], flags: list[Flag]) -> None:
         raise ConfigError(
             "--speculative-algorithm STANDALONE and --speculative-draft-model-path go together"
         )
+    if values["prompt_cache_dir"] and values["disable_radix_cache"]:
+        raise ConfigError("--prompt-cache-dir needs the cache: drop --disable-radix-cache")
+    if values["prompt_cache_dir"] and values["tp_size"] * values["pp_size"] > 1:
+        raise ConfigError("--prompt-cache-dir does not work with --tp or --pp")
     if values["schedule_policy"] == "lpm" and values["disable_radix_cache"]:
         raise ConfigError("--schedule-policy lpm needs the cache: drop --disable-radix-cache")
 
@@ -56,6 +60,8 @@ def check_names(values: Mapping[str, Any]) -> None:
     for name in (
         "model_path",
         "revision",
+        "prompt_cache_dir",
+        "speculative_draft_model_path",
         "served_model_name",
         "chat_template",
         "host",

@@ -169,6 +169,17 @@ class ServerArgs:
         "fcfs", "who starts next: the first to come, or the longest cached prefix"
     )
     disable_radix_cache: bool = _scheduling(False, "do not reuse the KV of shared prefixes")
+    prompt_cache_dir: str | None = _scheduling(
+        None, "keep computed prefixes here, beyond eviction and restarts", metavar="FOLDER"
+    )
+    prompt_cache_gb: float = _scheduling(
+        32.0,
+        "most GiB kept there",
+        positive=True,
+        maximum=1_000_000,
+        needs=["prompt_cache_dir"],
+        metavar="GIB",
+    )
     speculative_algorithm: Literal["NGRAM", "STANDALONE", "NONE"] | None = _scheduling(
         None,
         "what guesses tokens ahead, which changes no output: lookups and grammars, a draft model "

@@ -56,6 +56,10 @@ def fetch_adapter(path: str) -> Path:
     return folder
 
 
+def adapter_files(path: str) -> list[Path]:
+    return [fetch_adapter(path) / name for name in _FILES]
+
+
 def read_adapter(path: str) -> dict[str, LoraModule]:
     """By module. A vision or audio tower cannot change a reply to text, so its are left out."""
     folder = fetch_adapter(path)

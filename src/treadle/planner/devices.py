@@ -41,6 +41,7 @@ _NEEDS = {
     "quantization": ("backend", "cpu"),
     "weight_cache_dir": ("backend", "cpu"),
     "weight_cache_gb": ("backend", "cpu"),
+    "prompt_cache_dir": ("backend", "cpu"),
     "kv_cache_dtype": ("backend", "cpu"),
 }
 

@@ -8,6 +8,7 @@ from treadle.args.server_args import ServerArgs
 from treadle.backends.counting import CountingPacker, cache_costs
 from treadle.backends.cpu.kernels import has_int16_products
 from treadle.backends.cpu.packer import precision_of
+from treadle.limits import MAX_UNWRITTEN_BYTES
 from treadle.models.config import ModelConfig
 from treadle.models.registry import quantization_scheme
 from treadle.models.shard import Shard
@@ -76,6 +77,7 @@ def process_bytes(args: ServerArgs, model: ModelConfig) -> int:
     extra = (ranks - 1 + args.tokenizer_worker_num - 1) * _EXTRA_PROCESS_BYTES
     vocabulary = max(model.vocab_size - _USUAL_VOCABULARY, 0) * _BYTES_PER_FURTHER_TOKEN
     extra += (args.tokenizer_worker_num + args.dp_size) * vocabulary
+    extra += ranks * 2 * MAX_UNWRITTEN_BYTES * bool(args.prompt_cache_dir)
     widest = max(2 * it.mlp_size + 4 * it.heads * it.cache.head_dim for it in model.layers)
     extra += ranks * whole_rows(args, model) * (8 * model.hidden_size + widest) * 4
     return _ENGINE_BYTES + extra + args.uses_torch * ranks * _TORCH_BYTES

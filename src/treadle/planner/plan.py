@@ -28,7 +28,7 @@ _FOR_GENERATING = (
 )
 _FOR_CACHES = (
     *("max_total_tokens", "kv_cache_gb", "kv_cache_dtype"),
-    *("disable_radix_cache", "schedule_policy"),
+    *("disable_radix_cache", "schedule_policy", "prompt_cache_dir"),
 )
 
 

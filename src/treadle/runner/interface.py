@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn, Protocol, Self
+from typing import Literal, NamedTuple, NoReturn, Protocol, Self
 
 from treadle.messages import TokenizedRequest, TokenLogprob
 from treadle.models.model_config import ModelConfig
@@ -71,6 +71,39 @@ class ChunkResult:
     error_status: int = 500
 
 
+StoredKind = Literal["full", "window", "recurrent"]
+
+
+class Stored(NamedTuple):
+    """Names some pages, or a state, by the prefix that they end."""
+
+    prefix: bytes  # a digest, chained from `PromptStore.root`
+    kind: StoredKind
+    depth: int  # the prefix's pages
+
+
+class PromptStore(Protocol):
+    """Keeps pages and states beyond the process. Its calls come between steps."""
+
+    def root(self, request: TokenizedRequest) -> bytes:
+        """A digest of all but its tokens that can change a bit of its KV."""
+
+    def has(self, stored: Stored) -> bool: ...
+
+    def save(self, stored: Stored, items: Sequence[int]) -> bool:
+        """Copy them now and write them later. False if too much waits to be written."""
+
+    def load(self, stored: Stored, items: Sequence[int]) -> int | None:
+        """Fill all but the negative items, and return the bytes read. A miss changes nothing."""
+
+    def expect(self, stored: Stored) -> None:
+        """It will be loaded soon."""
+
+    def touch(self, used: Sequence[Stored]) -> None: ...
+
+    def clear(self) -> None: ...
+
+
 class Runner(Protocol):
     """Owns the weights and the caches' memory. The scheduler owns the page and slot numbers.
 
@@ -79,6 +112,9 @@ class Runner(Protocol):
 
     @property
     def cache_traits(self) -> CacheTraits: ...
+
+    @property
+    def prompt_store(self) -> PromptStore | None: ...
 
     @property
     def runs_ahead(self) -> bool:

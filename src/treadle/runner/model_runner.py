@@ -25,6 +25,9 @@ from treadle.models.shard import Shard
 from treadle.planner.adapters import adapter_room
 from treadle.planner.drafts import draft_model
 from treadle.runner.batches import Layout, StateCopy, Target, cut_into_batches, pack_whole_texts
+from treadle.runner.disk.folder import Folder
+from treadle.runner.disk.identity import adapter_identity, model_identity
+from treadle.runner.disk.store import DiskStore
 from treadle.runner.drafts.draft import Drafter
 from treadle.runner.drafts.grammar import GrammarDrafter
 from treadle.runner.drafts.loading import load_draft_model
@@ -76,6 +79,7 @@ class ModelRunner:
         adapter_room: Callable[[], Adapters | None] = lambda: None,
         adapter_paths: Iterable[str] = (),
         is_embedding: bool = False,
+        prompt_folder: Folder | None = None,
     ) -> None:
         self._adapter_room, self._adapter_paths = adapter_room, dict(enumerate(adapter_paths))
         self._folder = fetch_metadata(model_path, revision)
@@ -91,14 +95,19 @@ class ModelRunner:
         self._cache_bytes = cache_costs(layers, backend, dtype, kv_cache_dtype).total(pools)
         self._cache_bytes *= not config.reads_whole_texts
         self._backend: Backend
+        self.prompt_store: DiskStore | None = None
         if backend == "cpu":
             from treadle.backends.cpu.backend import CpuBackend
+            from treadle.backends.cpu.kernels import choose_kernels
             from treadle.backends.cpu.packer import precision_of
 
             precision = precision_of(quantization, dtype)
             self._backend = CpuBackend(
                 layers, pools, threads, precision, collectives, weight_cache, task
             )
+            self._arithmetic = choose_kernels(), precision, kv_cache_dtype
+            if prompt_folder:
+                self.prompt_store = DiskStore(prompt_folder, self._backend)
         else:
             from treadle.backends.torch.backend import TorchBackend
 
@@ -165,6 +174,7 @@ class ModelRunner:
             adapter_room=partial(adapter_room, args),
             adapter_paths=args.adapters.values(),
             is_embedding=args.is_embedding,
+            prompt_folder=_prompt_folder(args),
         )
         if small := draft_model(args):
             runner.drafters.insert(
@@ -238,9 +248,12 @@ class ModelRunner:
         self._load(config, model_path, confirm=confirm)
 
     def load_adapter(self, slot: int, path: str, confirm: Callable[[], None] | None = None) -> None:
+        identity = self.prompt_store and adapter_identity(path)
         self._fill(self._adapters, slot, path)
         if confirm:
             confirm()
+        if self.prompt_store and identity:
+            self.prompt_store.adapters[slot] = identity
         self._adapter_paths[slot] = path
 
     def forget_adapter(self, slot: int) -> None:
@@ -260,7 +273,11 @@ class ModelRunner:
         load_format: str = "auto",
         confirm: Callable[[], None] | None = None,
     ) -> None:
-        adapters = self._adapter_room()
+        adapters, store = self._adapter_room(), self.prompt_store
+        if store:
+            source = config, model_path, revision, load_format
+            identity = model_identity(*source, self._context_length, self._arithmetic)
+            identities = {slot: adapter_identity(it) for slot, it in self._adapter_paths.items()}
         options = (self._shard, load_format, self._context_length, adapters)
         build = model_builder(config, model_path, revision, *options)
 
@@ -275,6 +292,8 @@ class ModelRunner:
 
         self._backend.load(build_and_confirm)
         self._adapters = adapters
+        if store:
+            store.model, store.adapters = identity, identities
 
     def _pending_token(self, chunk: Chunk) -> list[int]:
         """If the chunk runs ahead, a stand-in for the token that the step before is choosing."""
@@ -395,3 +414,9 @@ def _weight_cache(args: ServerArgs) -> WeightCache | None:
     folder = user_path(named) if named else cache_folder("assets") / "treadle" / "weights"
     most_gib = args.weight_cache_gb or DEFAULT_WEIGHT_CACHE_GB
     return WeightCache(folder.absolute(), int(most_gib * GIB))
+
+
+def _prompt_folder(args: ServerArgs) -> Folder | None:
+    if not args.prompt_cache_dir:
+        return None
+    return Folder(user_path(args.prompt_cache_dir).absolute(), int(args.prompt_cache_gb * GIB))

@@ -7,6 +7,7 @@ from functools import partial
 
 from treadle.messages import Finish
 from treadle.runner.interface import Chunk, ChunkResult
+from treadle.scheduler.disk_tier import DiskTier
 from treadle.scheduler.late_masks import LateMasks
 from treadle.scheduler.limits import Limits
 from treadle.scheduler.radix_cache import RadixCache
@@ -34,9 +35,14 @@ class Batcher:
     """
 
     def __init__(
-        self, limits: Limits, cache: RadixCache, queue: WaitingQueue, speculation: Speculation
+        self,
+        limits: Limits,
+        cache: RadixCache,
+        queue: WaitingQueue,
+        speculation: Speculation,
+        disk: DiskTier | None,
     ) -> None:
-        self.speculation = speculation
+        self.speculation, self._disk = speculation, disk
         self.running: dict[Sequence, None] = {}  # in the order of admission
         self.late_masks = LateMasks(queue)
         self.starts = self.retractions = 0
@@ -97,6 +103,8 @@ class Batcher:
         has_news = sequence.computed // PAGE_SIZE > sequence.node.depth or chunk.restore_from >= 0
         if has_news and result.error is None:
             self._cache.publish(sequence, chunk)
+            if self._disk:
+                self._disk.save(sequence)
             self._stalled &= chunk.save_to < 0  # that slot has become evictable
         if sequence in self._prefilling:
             self._stalled = False
@@ -133,6 +141,8 @@ class Batcher:
         self._queue.discard(sequence)
         self.running.pop(sequence, None)
         self._prefilling.pop(sequence, None)
+        if self._disk:
+            self._disk.release(sequence)
         self._cache.release(sequence)
         self._stalled = False
 
@@ -307,6 +317,8 @@ class Batcher:
             page = self._cache.next_page(sequence)
             leaders[page] = min(leaders.get(page, sequence), sequence, key=_claim_to_lead)
         prompts = [s for s in leaders.values() if s.remaining and not s.ended]
+        if self._disk:
+            prompts = self._disk.restore(prompts)
         for sequence in prompts:
             self._find_page(
                 sequence, sequence.planned + 1

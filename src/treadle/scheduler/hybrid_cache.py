@@ -65,6 +65,29 @@ class HybridCache(RadixCache):
         if (branch := self._match(sequence).depth) > sequence.node.depth:
             self._points.mark(sequence, branch)
 
+    def borrow_window(self, sequence: Sequence, count: int) -> list[int]:
+        """So many locked pages to fill for `adopt`, or none. Its unwritten ones are used first."""
+        unwritten = sequence.window_pages[sequence.node.depth :][:count]
+        if count - len(unwritten) > self.windows.available:
+            return []
+        for page in unwritten:
+            self.windows.lock(page)
+        return unwritten + [self.windows.take() for _ in range(count - len(unwritten))]
+
+    def adopt(self, sequence: Sequence, depth: int, window: list[int]) -> None:
+        """Its working state was filled too."""
+        self._unlock_slot(sequence, sequence.restore_from)
+        self._unlock_window_pages(sequence, len(sequence.window_pages))
+        sequence.restore_from, sequence.has_jumped = -1, True
+        super().adopt(sequence, depth, window)
+        if self.windows.size:
+            sequence.window_pages = [-1] * (depth - len(window)) + window
+            self._attach_window_pages(sequence, depth - len(window))
+
+    def is_resume_point(self, sequence: Sequence) -> bool:
+        """Whether later requests are likely to resume where it is now."""
+        return self._points.has(sequence, sequence.node.depth)
+
     def chunk_end(self, sequence: Sequence, tokens: int) -> int:
         start = sequence.planned
         end = start + tokens

@@ -69,6 +69,10 @@ class RadixCache:
         """What a waiting sequence would have to compute if it started now."""
         return len(sequence.token_ids) - self._resume_point(sequence).depth * PAGE_SIZE
 
+    def matched_pages(self, sequence: Sequence) -> int:
+        """Of its prefix in the tree. Unlike `uncached_tokens`, it is quick for every model."""
+        return self._match(sequence).depth
+
     def fits(self, sequence: Sequence, spare_pages: int) -> bool:
         """Whether a waiting sequence could start now and leave that many pages."""
         node = self._resume_point(sequence)
@@ -90,12 +94,17 @@ class RadixCache:
 
     def reuse(self, sequence: Sequence) -> None:
         """Move the sequence past the pages that are in the tree by now."""
-        counted = max(sequence.computed, sequence.computed_before)
+        before = sequence.computed
         if (node := self._resume_point(sequence)).depth > sequence.node.depth:
             self._jump(sequence, node)
-        hits = max(0, min(sequence.computed, sequence.prompt_length) - counted)
-        sequence.cached_tokens += hits
-        self.hit_tokens += hits
+        self._count_hits(sequence, before)
+
+    def adopt(self, sequence: Sequence, depth: int, window: list[int]) -> None:
+        """Move it past its own first pages, which were filled from elsewhere."""
+        before = sequence.computed
+        sequence.computed = sequence.planned = depth * PAGE_SIZE
+        self._extend_path(sequence)
+        self._count_hits(sequence, before)
 
     def chunk_end(self, sequence: Sequence, tokens: int) -> int:
         """Where the prompt's next chunk, of at most this many tokens, should end."""
@@ -114,12 +123,7 @@ class RadixCache:
 
     def publish(self, sequence: Sequence, chunk: Chunk) -> None:
         """Put what the chunk has completed into the tree."""
-        while self.is_enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
-            node = sequence.node
-            key = _key(sequence, node.depth)
-            if key not in node.children:
-                node.children[key] = Node(node, key, sequence.pages[node.depth])
-            self._lock(node.children[key], sequence)
+        self._extend_path(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Free its private pages and unlock its path."""
@@ -139,6 +143,20 @@ class RadixCache:
         """Drop every page that is not locked."""
         while self._evictable:
             self._evict()
+
+    def _extend_path(self, sequence: Sequence) -> None:
+        while self.is_enabled and sequence.node.depth < sequence.computed // PAGE_SIZE:
+            node = sequence.node
+            key = _key(sequence, node.depth)
+            if key not in node.children:
+                node.children[key] = Node(node, key, sequence.pages[node.depth])
+            self._lock(node.children[key], sequence)
+
+    def _count_hits(self, sequence: Sequence, before: int) -> None:
+        counted = max(before, sequence.computed_before)
+        hits = max(0, min(sequence.computed, sequence.prompt_length) - counted)
+        sequence.cached_tokens += hits
+        self.hit_tokens += hits
 
     def _resume_point(self, sequence: Sequence) -> Node:
         """The end of the longest prefix that the sequence need not compute."""

@@ -33,6 +33,7 @@ from treadle.runner.interface import ChunkResult, Follower, Runner
 from treadle.runner.updates import change_together, update_together
 from treadle.scheduler.adapters import AdapterTable
 from treadle.scheduler.batcher import Batcher, Step
+from treadle.scheduler.disk_tier import DiskTier
 from treadle.scheduler.hybrid_cache import make_cache
 from treadle.scheduler.limits import Limits, check_queue_room
 from treadle.scheduler.outbox import Outbox, failure_of
@@ -74,8 +75,12 @@ class Scheduler:
         self._cache = make_cache(server_args, self._runner.cache_traits)
         self._queue = WaitingQueue(self._cache, server_args.schedule_policy)
         self._speculation = Speculation(self._limits, self._cache, self._runner.drafters)
+        store = self._runner.prompt_store
+        self._disk = DiskTier(self._cache, store) if store else None
         batcher_class = TextBatcher if self._runner.cache_traits.reads_whole_texts else Batcher
-        self._batcher = batcher_class(self._limits, self._cache, self._queue, self._speculation)
+        self._batcher = batcher_class(
+            self._limits, self._cache, self._queue, self._speculation, self._disk
+        )
         self._stats = Stats(
             self._batcher, self._cache, self._queue, server_args.decode_log_interval
         )
@@ -333,6 +338,8 @@ class Scheduler:
             self._reply(call, f"not flushed: {running} requests are running and {waiting} waiting")
         else:
             self._forget_prefixes()
+            if self._disk:
+                self._disk.store.clear()
             self._reply(call)
 
     def _forget_prefixes(self) -> None:

@@ -35,6 +35,9 @@ class SidePool:
             node = node.parent
         return None
 
+    def item_of(self, node: Node) -> int:
+        return self._items.get(node, -1)
+
     def items_at(self, node: Node) -> list[int]:
         """What a sequence needs to resume at a node that has no gap, oldest first."""
         items = []

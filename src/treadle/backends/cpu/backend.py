@@ -98,6 +98,19 @@ class CpuBackend:
     def copy_state(self, source: int, target: int) -> None:
         self._caches.copy_state(source, target)
 
+    def item_bytes(self, kind: str) -> int:
+        """Of a page or a slot, in all the layers of this kind."""
+        return pool.item_bytes if (pool := self._caches.pool(kind)) else 0
+
+    def copy_items(
+        self, kind: str, items: Sequence[int], data: memoryview, *, into_cache: bool
+    ) -> None:
+        if pool := self._caches.pool(kind):
+            pool.copy_items(self._cpu, items, data, into_cache)
+
+    def checksum(self, data: memoryview) -> int:
+        return _native.checksum(self._cpu, data)
+
     def forward(self, spans: Sequence[Span], wanted_rows: Sequence[int]) -> None:
         self._body.run(spans, wanted_rows)
 

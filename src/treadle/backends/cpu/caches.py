@@ -38,6 +38,9 @@ class Caches:
         assert self._states, "no layer is recurrent"
         return self._states, self._index_in_pool(layer)
 
+    def pool(self, kind: str) -> _native.KvCache | _native.StateCache | None:
+        return self._states if kind == "recurrent" else self._kv.get(kind)
+
     def copy_state(self, source: int, target: int) -> None:
         if self._states:  # a pipeline stage may have no recurrent layer
             self._states.copy(source, target)

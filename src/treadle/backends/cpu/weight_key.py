@@ -1,6 +1,7 @@
 """The key of packed weights: a digest of all that can change one of their bytes."""
 
 import hashlib
+import marshal
 import os
 import sys
 import time
@@ -17,7 +18,7 @@ _PACKING_MODULES = (_native.__name__, "treadle.backends.cpu.packer", "treadle.ba
 
 def weight_key(cpu: _native.Cpu, recipes: Iterable[object]) -> str:
     """`recipes` are plain values and stored tensors. Only tensors from outside are read."""
-    stamp = cache(_stamp)
+    stamp = cache(file_stamp)
 
     def describe(value: Any) -> object:
         if isinstance(value, str | int | float | range | None):
@@ -28,15 +29,15 @@ def weight_key(cpu: _native.Cpu, recipes: Iterable[object]) -> str:
             return stamp(value)
         if type(value).__module__.startswith("treadle."):  # a tensor in a file, or a view of one
             kind: type = type(value)
-            return _code_of(kind), describe(list(vars(value).items()))
+            return code_of(kind), describe(list(vars(value).items()))
         sums = [(row, _native.checksum(cpu, data)) for row, data in value.slices()]
         return value.dtype, value.shape, sums
 
-    everything = [*map(_module_digest, _PACKING_MODULES), *map(describe, recipes)]
+    everything = [*map(module_digest, _PACKING_MODULES), *map(describe, recipes)]
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
 
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
     """Writing to a file changes its ctime, which no tool can set back."""
     with path.open("rb") as file:
         stat = os.fstat(file.fileno())
@@ -51,11 +52,19 @@ def _stamp(path: Path) -> str:
 
 
 @cache
-def _code_of(kind: type) -> str:
-    ours = [base.__module__ for base in kind.__mro__ if base.__module__.startswith("treadle.")]
-    return " ".join([kind.__qualname__, *map(_module_digest, ours)])
+def code_of(kind: type, *, outside_too: bool = False) -> str:
+    """A class that came by pickle has no module here, and is known by its methods' code."""
+    parts = [kind.__qualname__]
+    for base in kind.__mro__[:-1]:
+        if base.__module__.startswith("treadle."):
+            parts.append(module_digest(base.__module__))
+        elif outside_too:
+            has_file = base.__module__ != "__main__" and base.__module__ in sys.modules
+            codes = [it.__code__ for it in vars(base).values() if hasattr(it, "__code__")]
+            parts.append(module_digest(base.__module__) if has_file else marshal.dumps(codes).hex())
+    return " ".join(parts)
 
 
 @cache  # an upgrade may replace the file while its old code still runs
-def _module_digest(name: str) -> str:
+def module_digest(name: str) -> str:
     return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()[:32]

@@ -56,6 +56,7 @@ class ParallelRunner:
     """
 
     runs_ahead = False
+    prompt_store = None
 
     def __init__(self, local: ModelRunner, peers: Peers, stages: int) -> None:
         self.cache_traits = local.cache_traits

@@ -1,0 +1,97 @@
+"""The prompt cache on disk: a first token after a restart, the cost of writing, and kills."""
+
+import argparse
+import os
+import random
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from benchmarks import engines
+from benchmarks.engines import MODELS, prompt_source
+from treadle.cli.workloads import WORKLOADS, Workload
+
+
+def serve(size: str, folder: str, *flags: object) -> engines.HttpEngine:
+    return engines.treadle(MODELS[size], "int8", "--prompt-cache-dir", folder, *flags)
+
+
+def ask(engine: engines.HttpEngine, ids: list[int]) -> tuple[float, int, list]:
+    """The seconds, the cached tokens and the output."""
+    params = {"max_new_tokens": 1, "temperature": 0}
+    body, began = {"input_ids": ids, "sampling_params": params}, time.perf_counter()
+    meta = engine.post("/generate", body | {"return_logprob": True})["meta_info"]
+    return time.perf_counter() - began, meta["cached_tokens"], meta["output_token_logprobs"]
+
+
+def restart(folder: str) -> None:
+    [ids] = prompt_source(MODELS["1.7B"], 0).prompts(Workload("long", 1, 1, 0, 7000, 1))
+    with serve("1.7B", folder) as engine:
+        cold, _, expected = ask(engine, ids)
+        time.sleep(1)
+    for place in ("the page cache", "the disk"):
+        for file in Path(folder).iterdir() if place == "the disk" else ():
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with serve("1.7B", folder) as engine:
+            seconds, cached, found = ask(engine, ids)
+        assert found == expected, "the restored prompt gave other bits"
+        print(
+            f"{cached} tokens from {place}: {seconds:.2f} s, cold {cold:.1f}: {cold / seconds:.1f}x"
+        )
+
+
+def writing(folder: str) -> None:
+    source = prompt_source(MODELS["1.7B"], 1)
+    loads = [WORKLOADS["single"], Workload("prefill", 1, 1, 0, 1024, 1)]
+    with engines.treadle(MODELS["1.7B"], "int8") as plain, serve("1.7B", folder) as writer:
+        for load in (*loads, replace(WORKLOADS["batch"], requests=16)):
+            times = [it.run(load, source)["seconds"][0] for it in [plain, writer] * 3 + [plain]]
+            around = zip(times[::2], times[1::2], times[2::2], strict=False)
+            ratio = statistics.median(
+                (before * after) ** 0.5 / own for before, own, after in around
+            )
+            print(f"{load.name}: {ratio:.3f} of the speed without it", flush=True)
+
+
+def kills(folder: str, rounds: int = 20) -> None:
+    """Servers die as they write to a folder that is too small. No reply may differ."""
+    draw, source = random.Random(0), prompt_source(MODELS["135M"], 2)
+    prompts = source.prompts(Workload("shared", 1, 8, 300, 700, 1))
+    with engines.treadle(MODELS["135M"], "int8") as plain:
+        expected = [ask(plain, ids)[2] for ids in prompts]
+    replies = restored = 0
+    for _ in range(rounds):
+        with serve("135M", folder, "--prompt-cache-gb", 0.08) as engine, suppress(RuntimeError):
+            parent = psutil.Process(engine.process.pid)
+            victims = [*parent.children(recursive=True), parent]
+            threading.Timer(draw.uniform(0.2, 1.2), _kill, [victims]).start()
+            while True:
+                index = draw.randrange(len(prompts))
+                _, cached, found = ask(engine, prompts[index])
+                assert found == expected[index], "a reply differs"
+                replies, restored = replies + 1, restored + (cached > 0)
+    parts = len(list(Path(folder).glob("*.part")))
+    print(f"{rounds} kills: {replies} equal replies, {restored} with a hit; {parts} cut files")
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    known = {part.__name__: part for part in (restart, writing, kills)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=known, help=", ".join(known))
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as temporary:
+            known[name](temporary)

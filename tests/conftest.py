@@ -49,15 +49,15 @@ def real_model():
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    from tests.servers import serve  # a GPU host may lack its HTTP client
+    from tests.servers import NO_DRAFTS, serve  # a GPU host may lack its HTTP client
 
-    with serve(tiny_model, "--threads", 1) as server:
+    with serve(tiny_model, "--threads", 1, *NO_DRAFTS) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def real_server(real_model):
-    from tests.servers import serve
+    from tests.servers import NO_DRAFTS, serve
 
-    with serve(real_model) as server:
+    with serve(real_model, *NO_DRAFTS) as server:
         yield server

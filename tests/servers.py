@@ -53,6 +53,10 @@ def peak_mib(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+# For shared servers, whose counts of drafts would depend on what other tests have asked.
+NO_DRAFTS = ("--speculative-algorithm", "NONE")
+
+
 class Server:
     """A server from the moment it is started. `program` stands in for `treadle serve`."""
 

@@ -75,7 +75,7 @@ def test_a_grammar_goes_on_from_any_prefill(follower):
         matcher = follower.start("json_schema", CITY, prefill=whole[:length])
         reply = json.loads(whole[:length] + follower.random_reply(matcher, length))
         assert reply in [{"city": "Paris"}, {"city": "Zürich"}]
-    assert follower.allowed(matcher).tolist() == [EOS]
+    assert follower.allowed(matcher).tolist() == [EOS, follower.tokenizer.added_tokens["<|call|>"]]
 
 
 def test_a_prefill_passes_through_the_frame(follower):

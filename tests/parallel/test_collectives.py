@@ -106,6 +106,8 @@ def test_the_first_stage_runs_a_step_while_the_last_runs_the_one_before():
             free_tokens_per_step=1,
             ample_tokens_per_step=1,
             attention_parity=1,
+            draft_row_cost=0,
+            drafters=[],
             remove=id,
         )
         local.lay_out = lambda chunks: Layout([], [], [(chunks[0].step, 0)])

@@ -2,11 +2,14 @@
 
 import base64
 import json
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.pooling.samples import EMBEDDER, LONG, TEXTS
+from treadle.checkpoint.model_files import fetch_weights
 from treadle.cli.main import main
 
 
@@ -54,6 +57,15 @@ def test_a_bad_line_spoils_only_itself_and_resume_runs_only_what_is_missing(tmp_
     assert "has format 2" in capsys.readouterr().err
     output.write_text("my notes")
     assert (main([*command, "--resume"]), output.read_text()) == (2, "my notes")
+
+
+def test_resume_notices_other_weights_at_the_same_path(tmp_path, capsys):
+    folder = shutil.copytree(fetch_weights(EMBEDDER)[0].parent, tmp_path / "model")
+    command = ["embed", str(folder), "a cat", "--output", str(tmp_path / "out.jsonl"), "--resume"]
+    assert main(command) == 0
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: it * 2 for name, it in tensors.items()}, folder / "model.safetensors")
+    assert main(command) == 2 and "other settings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """A draft model and a grammar's drafts, in real engines, against plain decoding."""
 
 import json
+import re
 
 import openai
 import pytest
 
 from tests.models.families import CONFIGS, write_model
+from tests.servers import serve
 from tests.tiny_model import write_tiny_model
 from treadle import Engine
 from treadle.cli.main import main
@@ -97,8 +99,14 @@ def test_a_draft_model_that_cannot_work_is_refused(tiny_model, tmp_path):
         Engine(model_path=tmp_path / "recurrent", backend="torch", speculative_algorithm="NGRAM")
 
 
-def test_a_prediction_is_drafted_and_counted(real_server):
-    client = openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none")
+@pytest.fixture
+def server(real_model):
+    with serve(real_model, "--enable-metrics") as running:
+        yield running
+
+
+def test_a_prediction_is_drafted_and_counted(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
 
     def ask(salt, **fields):
         messages = [{"role": "user", "content": "Describe a lighthouse."}]
@@ -115,3 +123,4 @@ def test_a_prediction_is_drafted_and_counted(real_server):
     assert ask("wrong", prediction={"type": "content", "content": "é " * 10**5})[0] == text
     with pytest.raises(openai.BadRequestError, match=r"prediction\.content"):
         ask("bad", prediction={"type": "content", "content": 5})
+    assert re.search(r"spec_accepted_tokens_total\S+ [1-9]\d", server.get("/metrics").text)

@@ -9,6 +9,8 @@ from typing import Any
 from treadle.args.command_line import Parser, add_option, number
 from treadle.args.server_args import ServerArgs
 from treadle.args.user_files import user_path
+from treadle.backends.cpu.weight_key import sampled
+from treadle.checkpoint.model_files import fetch_weights
 from treadle.cli import interrupts
 from treadle.cli.embed_run import EmbedEngine, EmbedRun
 from treadle.cli.job_flags import add_job_flags, given_jobs, note, output_path, read_job_config
@@ -55,13 +57,13 @@ def run(argv: list[str]) -> int:
     server_args.allow_auto_truncate |= args.truncate
     jobs = given_jobs(args)
     fields = {"prompt_name": args.prompt_name, "dimensions": args.dimensions}
-    settings = _settings(server_args, fields | {"encoding_format": args.encoding_format})
     require_task(server_args, "embed")
     with VectorFile(args.output) if output_path(args) else nullcontext() as output:
-        if output and args.resume:
-            output.read_earlier(settings)
         total = _count(args)
         with EmbedEngine(server_args=server_args) as engine:
+            settings = _settings(server_args, fields | {"encoding_format": args.encoding_format})
+            if output and args.resume:
+                output.read_earlier(settings)
             engine.set_fields(fields, is_base64=args.encoding_format == "base64")
             interrupts.started()
             if output and args.resume:
@@ -85,8 +87,7 @@ def run(argv: list[str]) -> int:
 
 def _settings(server_args: ServerArgs, fields: dict[str, Any]) -> str:
     """A digest that is the same for runs whose vectors compare."""
-    path = user_path(server_args.model_path)
-    model = str(path.resolve()) if path.exists() else server_args.model_path
+    model = list(map(sampled, fetch_weights(server_args.model_path, server_args.revision)))
     flags = {name: getattr(server_args, name) for name in _NUMBER_FLAGS}
     return digest_of({"model": model, **flags, **fields})[:8]
 

@@ -285,6 +285,7 @@ class Engine:
 
     async def _encode(self, prompt: Any, fields: dict[str, Any]) -> Any:
         _check_keywords("encode", EncodeRequest, fields, "text")
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # numpy's, or pandas's
         manager, body = self.tokenizer_manager, parse(EncodeRequest, fields | {"text": prompt})
         batch = await body.read(manager, "prompt", bounded=False)
         pooled = await body.embed(manager, batch, bounded=False)

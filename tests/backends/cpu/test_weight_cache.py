@@ -83,9 +83,9 @@ def test_a_second_load_packs_nothing_and_gives_the_same_bits(
 def test_format_kernels_and_build_each_have_a_file(tiny_model, cache, monkeypatch):
     load(tiny_model, cache)
     load(tiny_model, cache, "int4")
-    digest = weight_key._module_digest
+    digest = weight_key.module_digest
     monkeypatch.setattr(
-        weight_key, "_module_digest", lambda name: "new" if "_native" in name else digest(name)
+        weight_key, "module_digest", lambda name: "new" if "_native" in name else digest(name)
     )
     for name in _native.usable_kernels():
         monkeypatch.setenv(KERNELS_VARIABLE, name)

@@ -16,7 +16,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from tests.server.native.helpers import generate, greedy
-from tests.servers import peak_mib, serve, wait_until
+from tests.servers import NO_DRAFTS, peak_mib, serve, wait_until
 from tests.tiny_model import write_tiny_model
 from treadle.text.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ def server(tmp_path_factory):
     flags = "--grpc-mode --tokenizer-worker-num 2 --threads 1 --enable-metrics"
     keys = "--api-key user-key --admin-api-key admin-key"
     with (
-        serve(model, *flags.split(), *keys.split()) as server,
+        serve(model, *flags.split(), *keys.split(), *NO_DRAFTS) as server,
         grpc.insecure_channel(f"127.0.0.1:{server.port}", [("grpc.enable_http_proxy", 0)]) as line,
     ):
         server.model, server.channel, server.stub = model, line, SglangSchedulerStub(line)

@@ -45,10 +45,17 @@ def file_stamp(path: Path) -> str:
         tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
         time.sleep(min(max(stat.st_ctime + tick - time.time(), 0), tick))
         facts = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        digest = hashlib.sha256(repr((path.resolve(), facts)).encode())
-        for sample in range(_SAMPLES):  # for file systems that keep no true times
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, stat.st_size * sample // _SAMPLES))
-    return digest.hexdigest()[:32]
+    # The samples are for file systems that keep no true times.
+    return hashlib.sha256(repr((path.resolve(), facts, sampled(path))).encode()).hexdigest()[:32]
+
+
+def sampled(path: Path) -> str:
+    """A digest that tells other weights apart, and is the same for a copy."""
+    digest, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb") as file:
+        for sample in range(_SAMPLES):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
+    return digest.hexdigest()
 
 
 @cache

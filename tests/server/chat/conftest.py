@@ -12,3 +12,10 @@ def scripted_server(tiny_model, tmp_path_factory):
         tiny_model, HERMES, tmp_path_factory.mktemp("template"), *NO_DRAFTS
     ) as server:
         yield server
+
+
+@pytest.fixture
+def fresh_server(tiny_model, tmp_path):
+    """For what is logged only once, and only for the first so many fields."""
+    with serve_scripted(tiny_model, HERMES, tmp_path) as server:
+        yield server

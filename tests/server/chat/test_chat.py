@@ -259,12 +259,12 @@ def test_null_means_absent(tiny_server):
     )
 
 
-def test_unknown_fields_are_accepted_and_logged_once(scripted_server):
+def test_unknown_fields_are_accepted_and_logged_once(fresh_server):
     message = HELLO[0] | {"name": "ada", "mood": "fine"}
     body = {"messages": [message, message], "tools": [], "max_tokens": 1, "flavour\n": 1}
     body |= {"spaces_between_special_tokens": False, "z" * 5000: 1}
-    assert [scripted_server.post(CHAT, body).status_code for _ in range(2)] == [200, 200]
-    log = scripted_server.log()
+    assert [fresh_server.post(CHAT, body).status_code for _ in range(2)] == [200, 200]
+    log = fresh_server.log()
     assert log.count("'messages[].mood'") == log.count(r"'flavour\n'") == 1
     assert "'spaces_between_special_tokens'" in log and "z" * 200 not in log
     assert "'max_tokens'" not in log and "'messages[].name'" not in log

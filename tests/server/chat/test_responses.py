@@ -95,9 +95,9 @@ def test_a_cut_response_is_incomplete(scripted_server, ask):
 
 
 @both_modes
-def test_codex_tools_come_back_under_their_declared_names(scripted_server, ask, real_model):
+def test_codex_tools_come_back_under_their_declared_names(fresh_server, ask, real_model):
     text = call_text("mcp__files__read", name_="a") + call_text("apply_patch", input="*** Begin\n")
-    response = ask(scripted_server, tools=CODEX_TOOLS, extra_body=say(text))
+    response = ask(fresh_server, tools=CODEX_TOOLS, extra_body=say(text))
     read, patch = response.output
     assert (read.type, read.namespace, read.name) == ("function_call", "mcp__files__", "read")
     assert (patch.type, patch.name, patch.input) == (
@@ -106,7 +106,7 @@ def test_codex_tools_come_back_under_their_declared_names(scripted_server, ask, 
         "*** Begin\n",
     )
     assert [tool.type for tool in response.tools] == ["function", "namespace", "custom"]
-    assert scripted_server.log().count("tools[].type=web_search") == 1
+    assert fresh_server.log().count("tools[].type=web_search") == 1
 
     history = [
         {"role": "user", "content": "Hello"},
@@ -114,7 +114,7 @@ def test_codex_tools_come_back_under_their_declared_names(scripted_server, ask, 
         {"type": "function_call_output", "call_id": read.call_id, "output": "was read"},
         {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "was patched"},
     ]
-    ids = prompt_ids(scripted_server, "/v1/responses", {"input": history, "tools": CODEX_TOOLS})
+    ids = prompt_ids(fresh_server, "/v1/responses", {"input": history, "tools": CODEX_TOOLS})
     prompt = Tokenizer(fetch_metadata(real_model)).decode(ids)
     assert all(
         part in prompt for part in (text, "Files on disk.", "start: ", "was read", "was patched")

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -62,6 +63,12 @@ def prompt_source(model: str, seed: int) -> PromptSource:
 
 def gguf_path(cache: Path, model: str, kind: str) -> Path:
     return cache / "gguf" / f"{Path(model).name}-{kind}.gguf"
+
+
+def speed_ratio(times: list[float]) -> float:
+    """The times are a reference's and another's by turns. Each is set against those around it."""
+    around = zip(times[::2], times[1::2], times[2::2], strict=False)
+    return statistics.median((before * after) ** 0.5 / own for before, own, after in around)
 
 
 class Engine:

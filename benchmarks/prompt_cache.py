@@ -3,7 +3,6 @@
 import argparse
 import os
 import random
-import statistics
 import tempfile
 import threading
 import time
@@ -54,10 +53,7 @@ def writing(folder: str) -> None:
     with engines.treadle(MODELS["1.7B"], "int8") as plain, serve("1.7B", folder) as writer:
         for load in (*loads, replace(WORKLOADS["batch"], requests=16)):
             times = [it.run(load, source)["seconds"][0] for it in [plain, writer] * 3 + [plain]]
-            around = zip(times[::2], times[1::2], times[2::2], strict=False)
-            ratio = statistics.median(
-                (before * after) ** 0.5 / own for before, own, after in around
-            )
+            ratio = engines.speed_ratio(times)
             print(f"{load.name}: {ratio:.3f} of the speed without it", flush=True)
 
 

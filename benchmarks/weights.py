@@ -142,8 +142,7 @@ def adapters(options: argparse.Namespace, scratch: Path) -> None:
 
 def _compared(load: Workload, times: list[float]) -> str:
     """The times are the reference's and the other's by turns."""
-    around = zip(times[::2], times[1::2], times[2::2], strict=False)
-    ratio = statistics.median((before * after) ** 0.5 / own for before, own, after in around)
+    ratio = engines.speed_ratio(times)
     tokens = load.requests * (load.output_tokens if load.output_tokens > 1 else load.prompt_tokens)
     return f"{load.name} {tokens / statistics.median(times[1::2]):.1f} tok/s, {ratio:.2f}"
 

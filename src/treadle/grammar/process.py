@@ -180,10 +180,8 @@ class _Matchers:
             return State(is_finished=True, error=_error_of(matcher))
         state = self._with_mask(matcher)
         assert self._vocabulary
-        request.lookahead, request.mask = (
-            request.lookahead or Lookahead(self._vocabulary),
-            state.mask,
-        )
+        request.mask = state.mask
+        request.lookahead = request.lookahead or Lookahead(self._vocabulary)
         request.lookahead.note(move.token_ids)
         request.grammar.seconds += (time.thread_time() - began - request.grammar.seconds) / 4
         return state

@@ -319,10 +319,8 @@ class Batcher:
         prompts = [s for s in leaders.values() if s.remaining and not s.ended]
         if self._disk:
             prompts = self._disk.restore(prompts)
-        for sequence in prompts:
-            self._find_page(
-                sequence, sequence.planned + 1
-            )  # window pages are taken as a prompt goes on
+        for sequence in prompts:  # window pages are taken as a prompt goes on
+            self._find_page(sequence, sequence.planned + 1)
         return prompts
 
 

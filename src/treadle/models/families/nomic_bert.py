@@ -1,13 +1,12 @@
 """Nomic's BERT: RoPE in place of learned positions, a gated MLP and no biases."""
 
-from typing import ClassVar
-
 from treadle.errors import ModelError
 from treadle.models.blocks import Mlp, SelfAttention
 from treadle.models.config import ModelConfig, Settings
 from treadle.models.decoder import Layer
 from treadle.models.encoder import PostNormLayer
 from treadle.models.families.bert import TOKEN_TABLES, Bert, BertFamily, BertGguf
+from treadle.models.families.gpt2 import Gpt2Family
 from treadle.models.gguf_format import weights, with_biases
 from treadle.models.weights import Weights
 
@@ -58,15 +57,7 @@ class NomicBertFamily(BertFamily):
     model_type, decoder = "nomic_bert", NomicBert
     defaults = BertFamily.defaults | {"vocab_size": 30528, "max_position_embeddings": 2048}
     defaults |= {"hidden_act": "silu", "rope_theta": 1000.0}
-    spellings: ClassVar = BertFamily.spellings | {
-        "n_embd": "hidden_size",
-        "n_inner": "intermediate_size",
-        "n_layer": "num_hidden_layers",
-        "n_head": "num_attention_heads",
-        "n_positions": "max_position_embeddings",
-        "layer_norm_epsilon": "rms_norm_eps",
-        "rotary_emb_base": "rope_theta",
-    }
+    spellings = BertFamily.spellings | Gpt2Family.spellings | {"rotary_emb_base": "rope_theta"}
     gguf = _Gguf("nomic-bert", architecture="NomicBertModel", layer=_LAYER)
 
     def complete(self, raw: Settings) -> None:
